@@ -55,7 +55,10 @@ class Nested:
 
 
 class Bilevel:
-    """g = y'Hy/2 - y'Bx with B not square, and f = |y - t|^2/2 + x'Dy + |x|^2/4. Batches add noise of mean zero."""
+    """g = y'Hy/2 - y'Bx with B not square, and f = |y - t|^2/2 + x'Dy + |x|^2/4.
+
+    Batches add noise of mean zero. The two levels' batches differ in structure and mean, so a swap cannot pass.
+    """
 
     def __init__(self, shape, noisy=False):
         p, q, pack = SHAPES[shape]
@@ -68,21 +71,20 @@ class Bilevel:
 
         def inner_loss(pull, y, batch):
             y = vector(y)
-            return y @ self.H @ y / 2 - y @ pull + (0 if batch is None else batch * y.sum())
+            return y @ self.H @ y / 2 - y @ pull + (0 if batch is None else (batch["tilt"] - 2) * y.sum())
 
         def outer_loss(x, y, batch):
             x, y = vector(x), vector(y)
-            return (
-                jnp.sum((y - self.t) ** 2) / 2 + x @ self.D @ y + x @ x / 4 + (0 if batch is None else batch * y.sum())
-            )
+            noise = 0 if batch is None else (batch[0] + 3) * y.sum()
+            return jnp.sum((y - self.t) ** 2) / 2 + x @ self.D @ y + x @ x / 4 + noise
 
-        sample = (lambda key: jax.random.uniform(key, minval=-0.2, maxval=0.2)) if noisy else None
+        noise = functools.partial(jax.random.uniform, minval=-0.2, maxval=0.2)
         self.problem = jaxcso.BilevelProblem(
             inner_loss,
             outer_loss,
             lambda x: pack(jnp.zeros(q, vector(x).dtype)),
-            sample_inner=sample,
-            sample_outer=sample,
+            sample_inner=(lambda key: {"tilt": noise(key) + 2}) if noisy else None,
+            sample_outer=(lambda key: (noise(key) - 3,)) if noisy else None,
             inner_features=lambda x, batch: self.B @ vector(x),
         )
         self.f_x, self.f_y = self.D @ self.y + self.at / 2, self.y - self.t + self.D.T @ self.at
@@ -124,7 +126,7 @@ def bilevel(method, *arguments, expected=Method.expected, settle=1, repeats=2, d
 
 
 INNER, WARM = descent(45, 0.4), descent(3, 0.4, warm_start=True)
-BATCHES = np.array([-1.0, 0.25, 0.75])
+NOISES = np.array([-1.0, 0.25, 0.75])
 levels = functools.partial(jaxcso.mlmc, inner_samples=2, levels=2)
 by_differences = {"hessian": "finite_difference", "differences": True}
 
@@ -168,7 +170,7 @@ METHODS = {
     ),
     "soba": bilevel(jaxcso.soba, step_size=0.4, settle=60),
     "soba-differences": bilevel(jaxcso.soba, step_size=0.4, settle=60, **by_differences),
-    "saba": bilevel(jaxcso.saba, BATCHES, BATCHES, step_size=0.1, settle=500),
+    "saba": bilevel(jaxcso.saba, {"tilt": NOISES + 2}, (NOISES - 3,), step_size=0.1, settle=500),
     "f2sa": bilevel(jaxcso.f2sa, INNER, penalty=10, differences=True, expected=lambda case: case.penalised(0.1, 0)),
     "f2sa-central": bilevel(
         jaxcso.f2sa,
