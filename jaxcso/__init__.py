@@ -4,10 +4,7 @@ A problem says what to minimise, an estimator gives a gradient for it, and any o
 """
 
 from jaxcso import problems, recipes
-from jaxcso._protocol import Estimator, Info
-from jaxcso._stationarity import moreau_stationarity
-from jaxcso._tasks import over_tasks
-from jaxcso._transforms import as_loss, as_transform, project
+from jaxcso._core.protocol import Estimator, Info
 from jaxcso.bilevel._implicit import aid, amigo, stocbio
 from jaxcso.bilevel._inner import solve_inner
 from jaxcso.bilevel._penalty import f2sa
@@ -22,8 +19,11 @@ from jaxcso.cso._spider import bspiderboost, spider
 from jaxcso.cso._trackers import msvr, sox
 from jaxcso.diagnostics._diagnose import diagnose
 from jaxcso.diagnostics._diagnosis import Diagnosis
+from jaxcso.diagnostics._stationarity import moreau_stationarity
 from jaxcso.running._result import Interrupted, Result
 from jaxcso.running._run import run
+from jaxcso.running._tasks import over_tasks
+from jaxcso.running._transforms import as_loss, as_transform, project
 
 __version__ = "0.1.0"
 

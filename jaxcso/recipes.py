@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso import _checks
-from jaxcso._partition import Tree
-from jaxcso._protocol import Estimator
-from jaxcso._transforms import project
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimator
 from jaxcso.cso import _bsgd, _spider
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.running._result import Result
 from jaxcso.running._run import run
+from jaxcso.running._transforms import project
 
 __all__ = ["Recipe", "bspiderboost", "convex", "strongly_convex", "weakly_convex"]
 
@@ -76,8 +76,8 @@ def strongly_convex(
         >>> int(result.history["samples"][-1]) == sum(t + 1 for t in range(1, 301))
         True
     """
-    mu = _checks.positive("strong_convexity", strong_convexity)
-    shift = jnp.maximum(4 * (_checks.positive("smoothness", smoothness) / mu) ** 2 - 1, 0)
+    mu = checks.positive("strong_convexity", strong_convexity)
+    shift = jnp.maximum(4 * (checks.positive("smoothness", smoothness) / mu) ** 2 - 1, 0)
     estimator = _growing(problem, steps, 1 if smooth_outer else 2)
     return _recipe(estimator, lambda count: 1 / (mu * (_t(count) + shift)), steps, "average", projection)
 
@@ -104,7 +104,7 @@ def convex(
         0.025
     """
     estimator = _growing(problem, steps, 0.5 if smooth_outer else 1)
-    step_size = _checks.positive("scale", scale) / math.sqrt(steps)
+    step_size = checks.positive("scale", scale) / math.sqrt(steps)
     return _recipe(estimator, lambda _: step_size, steps, "average", projection)
 
 
@@ -128,7 +128,7 @@ def weakly_convex(
     if inner_samples is None:
         recipe = convex(problem, steps=steps, scale=scale, smooth_outer=smooth_outer, projection=projection)
         return dataclasses.replace(recipe, output="random")
-    scale, estimator = _checks.positive("scale", scale), _bsgd.bsgd(problem, inner_samples=inner_samples)
+    scale, estimator = checks.positive("scale", scale), _bsgd.bsgd(problem, inner_samples=inner_samples)
     recipe = _recipe(estimator, lambda count: scale / jnp.sqrt(_t(count)), steps, "random", projection)
     return dataclasses.replace(recipe, weights=recipe.step_size)
 
@@ -166,15 +166,15 @@ def bspiderboost(
         ... ).estimator
         bspiderboost(inner_samples=30, outer_samples=22, refresh_samples=120, period=11)
     """
-    eps, gap = _checks.positive("accuracy", accuracy), _checks.positive("initial_gap", initial_gap)
+    eps, gap = checks.positive("accuracy", accuracy), checks.positive("initial_gap", initial_gap)
     l_f, l_g = (
-        _checks.positive("outer_lipschitz", outer_lipschitz),
-        _checks.positive("inner_lipschitz", inner_lipschitz),
+        checks.positive("outer_lipschitz", outer_lipschitz),
+        checks.positive("inner_lipschitz", inner_lipschitz),
     )
-    s_f = _checks.positive("outer_smoothness", outer_smoothness, or_zero=True)
-    s_g = _checks.positive("inner_smoothness", inner_smoothness, or_zero=True)
-    sigma = _checks.positive("inner_deviation", inner_deviation, or_zero=True)
-    smoothness = _checks.positive("The smoothness from outer_smoothness and inner_smoothness", s_g * l_f + s_f * l_g**2)
+    s_f = checks.positive("outer_smoothness", outer_smoothness, or_zero=True)
+    s_g = checks.positive("inner_smoothness", inner_smoothness, or_zero=True)
+    sigma = checks.positive("inner_deviation", inner_deviation, or_zero=True)
+    smoothness = checks.positive("The smoothness from outer_smoothness and inner_smoothness", s_g * l_f + s_f * l_g**2)
     refresh_samples = math.ceil(120 * (l_f * l_g / eps) ** 2)
     period = math.ceil(math.sqrt(refresh_samples))
     estimator = _spider.bspiderboost(
@@ -195,10 +195,10 @@ def _t(count: Any) -> jax.Array:
 
 def _growing(problem: CSOProblem, steps: int, power: float) -> Estimator:
     """BSGD with m_t = ceil(t^power), also past T if the run is extended."""
-    _checks.count("steps", steps)
+    checks.count("steps", steps)
     grow = {0.5: jnp.sqrt, 1: jnp.asarray, 2: jnp.square}[power]
     # Stored samples are drawn whole, so ask for no more of them than the run needs.
-    cap = math.ceil(steps**power) if getattr(problem, "sample_inner_batch", None) else _checks.LARGEST_COUNT
+    cap = math.ceil(steps**power) if getattr(problem, "sample_inner_batch", None) else checks.LARGEST_COUNT
     return _bsgd.bsgd(problem, inner_samples=lambda count: grow(_t(count)), max_inner_samples=cap)
 
 
@@ -210,4 +210,4 @@ def _recipe(
     projection: Callable[[Tree], Tree] | None,
 ) -> Recipe:
     optimizer = optax.sgd(step_size) if projection is None else optax.chain(optax.sgd(step_size), project(projection))
-    return Recipe(estimator, optimizer, _checks.count("steps", steps), output, None, step_size)
+    return Recipe(estimator, optimizer, checks.count("steps", steps), output, None, step_size)

@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcso._partition import Rest, Tree, is_key
+from jaxcso._core.partition import Skeleton, Tree, is_key
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import BlackBox
 
 
 def solve_on_host(losses: Losses, inner: BlackBox, x: Tree, y0: Tree, batch: Tree) -> Tree:
-    def call(x: Tree, x_rest: Rest, y0: Tree, y_rest: Rest, batch: Tree) -> Tree:
+    def call(x: Tree, x_rest: Skeleton, y0: Tree, y_rest: Skeleton, batch: Tree) -> Tree:
         solution = inner.solve(x_rest.fill(x), y_rest.fill(y0), batch)
         try:
             return jax.tree.map(_conform, y0, y_rest.select(solution))

@@ -8,11 +8,10 @@ import jax
 import numpy as np
 import optax
 
-from jaxcso import _trees
-from jaxcso._optimizers import LINE_SEARCHES, contains
-from jaxcso._partition import Tree
-from jaxcso._tracing import Traced, is_traced
-from jaxcso._transforms import ProjectState
+from jaxcso._backend.tracing import Traced
+from jaxcso._core import trees
+from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains
+from jaxcso._core.partition import Tree, is_traced
 from jaxcso.bilevel._inner import inner_optimizer
 from jaxcso.bilevel._method import Point
 from jaxcso.bilevel._problem import BlackBox, InnerLoop
@@ -109,7 +108,7 @@ def resolves_differences(method: str, point: Point, *, in_outer: bool = False) -
 
 
 def resolves_step(name: str, value: Any, step: Any, tree: Tree, remedy: Callable[[float], str]) -> None:
-    least = RESOLUTION * _trees.epsilon(tree)
+    least = RESOLUTION * trees.epsilon(tree)
     if not is_traced(step) and step < least:
         raise ValueError(
             f"{name} is {value}, and this dtype cannot resolve so small a difference. "
@@ -119,7 +118,7 @@ def resolves_step(name: str, value: Any, step: Any, tree: Tree, remedy: Callable
 
 def _trial_updates(optimizer: optax.GradientTransformation, gradient: Tree, y: Tree) -> Tree:
     def objective(y: Tree) -> jax.Array:
-        return _trees.dot(y, y)
+        return trees.dot(y, y)
 
     extras = {"value": objective(y), "grad": gradient, "value_fn": objective}
     return optax.with_extra_args_support(optimizer).update(gradient, optimizer.init(y), y, **extras)[0]
@@ -136,11 +135,11 @@ def _projects(point: Point, inner: InnerLoop) -> bool:
 
     def is_nonlinear(optimizer: optax.GradientTransformation, small: Tree) -> jax.Array:
         def drift(size: float) -> Tree:
-            return _trial_updates(optimizer, _trees.zeros(small), _trees.scale(size, small))
+            return _trial_updates(optimizer, trees.zeros(small), trees.scale(size, small))
 
         slope = optax.tree.sub(drift(1), drift(0))
-        errors = [optax.tree.sub(drift(size), _trees.add_scaled(drift(0), size, slope)) for size in (1e4, -1e4)]
-        return _trees.largest(errors) > 100
+        errors = [optax.tree.sub(drift(size), trees.add_scaled(drift(0), size, slope)) for size in (1e4, -1e4)]
+        return trees.largest(errors) > 100
 
     return _probe(point, inner, is_nonlinear, [1, -1])
 
@@ -149,7 +148,7 @@ def _has_root_of_zero(point: Point, inner: InnerLoop) -> bool:
     """An optimizer does not show its eps_root, so differentiate one step at a gradient with a zero entry."""
 
     def gives_nan(optimizer: optax.GradientTransformation, small: Tree) -> jax.Array:
-        return ~_trees.all_finite(jax.grad(lambda g: optax.tree.sum(_trial_updates(optimizer, g, small)))(small))
+        return ~trees.all_finite(jax.grad(lambda g: optax.tree.sum(_trial_updates(optimizer, g, small)))(small))
 
     return _probe(point, inner, gives_nan, [0, 1])
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import optax
 
-from jaxcso import _checks, _trees
-from jaxcso._partition import Tree
-from jaxcso._protocol import Estimator, merge_extras
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimator, merge_extras
 from jaxcso.bilevel import _guards, _linear
 from jaxcso.bilevel._inner import solve, solver_batches, solver_settings
 from jaxcso.bilevel._losses import Batches
@@ -55,10 +55,10 @@ def aid(
     References:
         Grazzi, Franceschi, Pontil and Salzo, On the Iteration Complexity of Hypergradient Computation, ICML 2020.
     """
-    _checks.choice("solver", solver, ("cg", "fixed_point"))
+    checks.choice("solver", solver, ("cg", "fixed_point"))
     if (step_size is None) != (solver == "cg"):
         remedy = 'Leave it out, or pass solver="fixed_point"' if solver == "cg" else "Pass a positive number"
-        raise ValueError(f"step_size is {_checks.describe(step_size)} with solver={solver!r}. {remedy}.")
+        raise ValueError(f"step_size is {checks.describe(step_size)} with solver={solver!r}. {remedy}.")
     return _implicit("aid", problem, inner, solver, steps, step_size, hessian, damping, warm_start)
 
 
@@ -108,8 +108,8 @@ def _implicit(
     warm_start: bool,
 ) -> Estimator:
     check_solver(problem, inner, differentiated_by=name)
-    steps, damping = _checks.count("steps", steps), _checks.positive("damping", damping, or_zero=True)
-    step_size_at = _checks.rate("step_size", 1 if solver == "cg" else step_size)
+    steps, damping = checks.count("steps", steps), checks.positive("damping", damping, or_zero=True)
+    step_size_at = checks.rate("step_size", 1 if solver == "cg" else step_size)
     differences = uses_differences(hessian)
 
     def rule(point: Point) -> Outcome:
@@ -119,7 +119,7 @@ def _implicit(
         final = curvature(hessian, losses, x, y, point.batch(3))
 
         def damped(products: Callable[[Tree], tuple[Tree, Tree]]) -> _linear.Operator:
-            return lambda v: _trees.add_scaled(products(v)[1], damping, v)
+            return lambda v: trees.add_scaled(products(v)[1], damping, v)
 
         def curvature_at(index: Any) -> Curvature:
             return curvature(hessian, losses, x, y, point.batches[2].take(index)) if problem.sample_inner else final
@@ -170,4 +170,4 @@ def _implicit(
 
 def zero_vector(point: Point) -> Tree:
     """The first v."""
-    return _trees.zeros(_trees.widen(point.y))
+    return trees.zeros(trees.widen(point.y))

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso import _checks, _mesh, _trees
-from jaxcso._batching import Items
-from jaxcso._optimizers import check_optimizer, take_step
-from jaxcso._partition import Rest, Tree, split_parameters
+from jaxcso._backend import mesh
+from jaxcso._backend.batching import LazyStack
+from jaxcso._core import checks, trees
+from jaxcso._core.optimizers import check_optimizer, take_step
+from jaxcso._core.partition import Skeleton, Tree, split_parameters
 from jaxcso.bilevel._black_box import solve_on_host
 from jaxcso.bilevel._losses import Batches, Losses
 from jaxcso.bilevel._problem import BilevelProblem, BlackBox, InnerLoop, check_solver
@@ -37,15 +38,15 @@ def solve_inner(problem: BilevelProblem, inner: InnerLoop | BlackBox, x: Tree, k
         [1.0, 0.5, 0.25]
     """
     check_solver(problem, inner)
-    floats, rest = split_parameters(x, "x")
-    start, y_rest = split_parameters(problem.inner_init(rest.fill(floats)) if y0 is None else y0, "y0")
+    floats, skeleton = split_parameters(x, "x")
+    start, y_rest = split_parameters(problem.inner_init(skeleton.fill(floats)) if y0 is None else y0, "y0")
     batches = solver_batches(problem, inner)
 
-    def solve_floats(key: jax.Array, x: Tree, rest: Rest, start: Tree, y_rest: Rest) -> Tree:
+    def solve_floats(key: jax.Array, x: Tree, skeleton: Skeleton, start: Tree, y_rest: Skeleton) -> Tree:
         drawn = batches.read(batches.draw(jax.random.fold_in(key, 0)))
-        return solve(Losses(problem, rest, y_rest), inner, x, start, drawn)[0]
+        return solve(Losses(problem, skeleton, y_rest), inner, x, start, drawn)[0]
 
-    return y_rest.fill(_mesh.with_automatic_axes(solve_floats, _checks.key(key), floats, rest, start, y_rest))
+    return y_rest.fill(mesh.with_automatic_axes(solve_floats, checks.key(key), floats, skeleton, start, y_rest))
 
 
 def solver_batches(problem: BilevelProblem, inner: InnerLoop | BlackBox) -> Batches:
@@ -56,7 +57,7 @@ def solver_settings(inner: InnerLoop | BlackBox) -> dict[str, Any]:
     return {"inner_steps": getattr(inner, "steps", None), "inner_warm_start": inner.warm_start}
 
 
-def solve(losses: Losses, inner: InnerLoop | BlackBox, x: Tree, y0: Tree, batches: Items) -> tuple[Tree, Any]:
+def solve(losses: Losses, inner: InnerLoop | BlackBox, x: Tree, y0: Tree, batches: LazyStack) -> tuple[Tree, Any]:
     """The solution, and the norm of the inner gradient there, on the last batch."""
     if isinstance(inner, InnerLoop):
         return Descent.of(losses, inner, x, batches).solve(y0)
@@ -83,7 +84,7 @@ class Descent:
     features_vary: bool  # whether `objective_at` computes features, which must not be done twice for a batch
 
     @classmethod
-    def of(cls, losses: Losses, inner: InnerLoop, x: Tree, batches: Items) -> "Descent":
+    def of(cls, losses: Losses, inner: InnerLoop, x: Tree, batches: LazyStack) -> "Descent":
         problem = losses.problem
         features_vary = problem.inner_features is not None and problem.sample_inner is not None
         fixed = None if features_vary else losses.features(x, None)
@@ -99,7 +100,7 @@ class Descent:
         return self.finish(self.advance(self.begin(y0), 0, self.steps))
 
     def begin(self, y0: Tree) -> Tree:
-        return y0, self.optimizer.init(y0), jnp.zeros((), jax.eval_shape(_trees.largest, y0).dtype)
+        return y0, self.optimizer.init(y0), jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype)
 
     def advance(self, carry: Tree, first: int, stop: int, *, checkpoint: bool = False) -> Tree:
         indices = jnp.arange(first, stop, dtype=jnp.int32)
@@ -129,4 +130,4 @@ class Descent:
 
 
 def _residual(objective: Objective, y: Tree) -> jax.Array:
-    return _trees.norm(jax.lax.stop_gradient(jax.grad(objective)(y)))
+    return trees.norm(jax.lax.stop_gradient(jax.grad(objective)(y)))

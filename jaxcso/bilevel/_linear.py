@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso import _trees
-from jaxcso._partition import Tree
+from jaxcso._core import trees
+from jaxcso._core.partition import Tree
 
 Operator = Callable[[Tree], Tree]
 
@@ -19,37 +19,37 @@ def conjugate_gradient(operator: Operator, b: Tree, steps: int, start: Tree = No
     It stops early once the residual is down to rounding. A NaN in b, the start or a product reaches the solution.
     """
     if start is not None:  # at b = 0 the answer is 0, wherever the last solve ended
-        start = _trees.scale(_trees.largest(b) != 0, start)
+        start = trees.scale(trees.largest(b) != 0, start)
     residual = b if start is None else optax.tree.sub(b, operator(start))
     # Solve for the correction, at unit scale, so that no square overflows or underflows.
-    size = _trees.nonzero(_trees.largest(residual))
-    residual = _trees.divide(residual, size)
-    first_square = _trees.dot(residual, residual)
+    size = trees.nonzero(trees.largest(residual))
+    residual = trees.divide(residual, size)
+    first_square = trees.dot(residual, residual)
 
     def unfinished(loop: tuple[Any, ...]) -> jax.Array:
         step, _, _, _, square, indefinite = loop
-        return (step < steps) & (square > _trees.epsilon(b) ** 2 * first_square) & ~indefinite
+        return (step < steps) & (square > trees.epsilon(b) ** 2 * first_square) & ~indefinite
 
     def iterate(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         step, v, residual, direction, square, _ = loop
         product = operator(direction)
-        curvature = _trees.dot(direction, product)
+        curvature = trees.dot(direction, product)
         indefinite = curvature <= 0
         length = jnp.where(indefinite, 0, square / curvature)
-        v, residual = _trees.add_scaled(v, length, direction), _trees.add_scaled(residual, -length, product)
-        new_square = _trees.dot(residual, residual)
+        v, residual = trees.add_scaled(v, length, direction), trees.add_scaled(residual, -length, product)
+        new_square = trees.dot(residual, residual)
         return (
             step + 1,
             v,
             residual,
-            _trees.add_scaled(residual, new_square / square, direction),
+            trees.add_scaled(residual, new_square / square, direction),
             new_square,
             indefinite,
         )
 
-    loop = (jnp.int32(0), _trees.zeros(b), residual, residual, first_square, jnp.array(False))
+    loop = (jnp.int32(0), trees.zeros(b), residual, residual, first_square, jnp.array(False))
     _, v, _, _, square, indefinite = jax.lax.while_loop(unfinished, iterate, loop)
-    v = _trees.scale(jnp.where(jnp.isfinite(square), size, jnp.nan), v)
+    v = trees.scale(jnp.where(jnp.isfinite(square), size, jnp.nan), v)
     return v if start is None else optax.tree.add(start, v), indefinite
 
 
@@ -57,7 +57,7 @@ def fixed_point(operator_at: Callable[[Any], Operator], b: Tree, steps: int, ste
     """`steps` times v <- v - a (H_i v - b)."""
 
     def iterate(index: jax.Array, v: Tree) -> Tree:
-        return _trees.add_scaled(v, -step_size, optax.tree.sub(operator_at(index)(v), b))
+        return trees.add_scaled(v, -step_size, optax.tree.sub(operator_at(index)(v), b))
 
     return jax.lax.fori_loop(0, steps, iterate, start)
 
@@ -67,12 +67,12 @@ def neumann_series(operator_at: Callable[[Any], Operator], b: Tree, steps: int, 
 
     def iterate(index: jax.Array, loop: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
         term, total = loop
-        term = _trees.add_scaled(term, -step_size, operator_at(index)(term))
+        term = trees.add_scaled(term, -step_size, operator_at(index)(term))
         return term, optax.tree.add(total, term)
 
-    return _trees.scale(step_size, jax.lax.fori_loop(0, steps, iterate, (b, b))[1])
+    return trees.scale(step_size, jax.lax.fori_loop(0, steps, iterate, (b, b))[1])
 
 
 def relative_residual(product: Tree, b: Tree) -> jax.Array:
     """|Hv - b| / |b|, or |Hv| where b is zero."""
-    return _trees.norm(optax.tree.sub(product, b)) / _trees.nonzero(_trees.norm(b))
+    return trees.norm(optax.tree.sub(product, b)) / trees.nonzero(trees.norm(b))

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
-from jaxcso import _batching, _checks, _mesh, _trees
-from jaxcso._batching import Draws, Items, Sampler
-from jaxcso._partition import Rest, Tree, split, split_parameters
+from jaxcso._backend import batching, mesh
+from jaxcso._backend.batching import Draws, LazyStack, Sampler
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Skeleton, Tree, split, split_parameters
 from jaxcso.bilevel._problem import BilevelProblem
 
 
@@ -24,15 +25,15 @@ class Outer:
 @dataclasses.dataclass(frozen=True)
 class Losses:
     problem: BilevelProblem
-    x_rest: Rest
-    y_rest: Rest
+    x_rest: Skeleton
+    y_rest: Skeleton
     kept: tuple[Tree, Any] | None = None  # an x, and its `linearised_features`
 
     @classmethod
-    def at(cls, problem: BilevelProblem, x: Tree, rest: Rest) -> tuple["Losses", Tree]:
+    def at(cls, problem: BilevelProblem, x: Tree, skeleton: Skeleton) -> tuple["Losses", Tree]:
         """The losses, and the floats of `inner_init(x)`."""
-        y, y_rest = split_parameters(problem.inner_init(rest.fill(x)), "The result of inner_init")
-        return cls(problem, rest, y_rest), y
+        y, y_rest = split_parameters(problem.inner_init(skeleton.fill(x)), "The result of inner_init")
+        return cls(problem, skeleton, y_rest), y
 
     def start(self, x: Tree) -> Tree:
         return split(self.problem.inner_init(self.x_rest.fill(x)))[0]
@@ -40,12 +41,12 @@ class Losses:
     def features(self, x: Tree, batch: Tree) -> Tree:
         """What the inner loss receives in place of x."""
         if self.kept and self.kept[0] is x:
-            floats, _, rest = self.kept[1]
-            return rest.fill(floats)
+            floats, _, skeleton = self.kept[1]
+            return skeleton.fill(floats)
         x = self.x_rest.fill(x)
         return x if self.problem.inner_features is None else self.problem.inner_features(x, batch)
 
-    def linearised_features(self, x: Tree, batch: Tree) -> tuple[Tree, Any, Rest]:
+    def linearised_features(self, x: Tree, batch: Tree) -> tuple[Tree, Any, Skeleton]:
         """The floats of the features, their pullback to x, and the rest of them."""
         if self.kept and self.kept[0] is x:
             return self.kept[1]
@@ -59,21 +60,21 @@ class Losses:
 
     def inner_from_features(self, features: Tree, y: Tree, batch: Tree) -> jax.Array:
         assert self.problem.inner_loss is not None
-        return _checks.scalar("inner_loss", self.problem.inner_loss(features, self.y_rest.fill(y), batch))
+        return checks.scalar("inner_loss", self.problem.inner_loss(features, self.y_rest.fill(y), batch))
 
     def inner(self, x: Tree, y: Tree, batch: Tree) -> jax.Array:
         return self.inner_from_features(self.features(x, batch), y, batch)
 
     def inner_residual(self, x: Tree, y: Tree, batch: Tree) -> jax.Array:
-        return _trees.norm(jax.grad(self.inner, 1)(x, y, batch))
+        return trees.norm(jax.grad(self.inner, 1)(x, y, batch))
 
     def outer(self, x: Tree, y: Tree, batch: Tree) -> tuple[jax.Array, dict[str, Any]]:
         result = self.problem.outer_loss(self.x_rest.fill(x), self.y_rest.fill(y), batch)
-        return _checks.scalar_and_extras("outer_loss", result, self.problem.has_aux)
+        return checks.scalar_and_extras("outer_loss", result, self.problem.has_aux)
 
     def outer_gradients(self, x: Tree, y: Tree, batch: Tree) -> Outer:
         (value, extras), gradients = jax.value_and_grad(self.outer, (0, 1), has_aux=True)(x, y, batch)
-        return Outer(value, extras, *_trees.widen(gradients))
+        return Outer(value, extras, *trees.widen(gradients))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,10 +89,10 @@ class Batches:
         return 0 if self.sampler is None else self.count
 
     def draw(self, key: jax.Array) -> Draws | None:
-        return None if self.sampler is None else _batching.draw_many(self.sampler, key, self.count)
+        return None if self.sampler is None else batching.draw_many(self.sampler, key, self.count)
 
-    def read(self, draws: Draws | None) -> Items:
+    def read(self, draws: Draws | None) -> LazyStack:
         if self.sampler is None or draws is None:
-            return Items.given(None, self.count)
-        batches = Items.drawn(self.sampler, draws, self.count)
-        return Items.computed(lambda index: _mesh.shard_rows(batches.take(index)), self.count)
+            return LazyStack.given(None, self.count)
+        batches = LazyStack.drawn(self.sampler, draws, self.count)
+        return LazyStack.computed(lambda index: mesh.shard_rows(batches.take(index)), self.count)

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxcso import _trees
-from jaxcso._batching import Items
-from jaxcso._partition import Rest, Tree
-from jaxcso._protocol import Estimate, Estimator, Info, build_estimator
+from jaxcso._backend.batching import LazyStack
+from jaxcso._backend.building import build_estimator
+from jaxcso._core import trees
+from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.protocol import Estimate, Estimator, Info
 from jaxcso.bilevel._losses import Batches, Losses
 from jaxcso.bilevel._problem import BilevelProblem
 
@@ -21,7 +22,7 @@ from jaxcso.bilevel._problem import BilevelProblem
 class BilevelState:
     step: jax.Array
     y_floats: Tree
-    y_rest: Rest
+    y_rest: Skeleton
     memory: Tree  # what else the method carries
 
     @property
@@ -37,7 +38,7 @@ class Point:
     losses: Losses
     x: Tree
     y: Tree  # where the inner solve starts
-    batches: Sequence[Items]
+    batches: Sequence[LazyStack]
     key: jax.Array
     step: jax.Array
     memory: Tree
@@ -76,27 +77,27 @@ def bilevel_estimator(
         *keys, method_key = jax.random.split(key, len(batches) + 1)
         return [stream.draw(key) for stream, key in zip(batches, keys, strict=True)], method_key
 
-    def locate(draws: tuple[list[Any], jax.Array], x: Tree, rest: Rest, state: BilevelState) -> Point:
-        x = _trees.widen(x) if differences else x
-        losses, y = Losses.at(problem, x, rest)
+    def locate(draws: tuple[list[Any], jax.Array], x: Tree, skeleton: Skeleton, state: BilevelState) -> Point:
+        x = trees.widen(x) if differences else x
+        losses, y = Losses.at(problem, x, skeleton)
         y = state.y_floats if warm_start else y
         streams = [stream.read(drawn) for stream, drawn in zip(batches, draws[0], strict=True)]
-        return Point(losses, x, _trees.widen(y) if differences else y, streams, draws[1], state.step, state.memory)
+        return Point(losses, x, trees.widen(y) if differences else y, streams, draws[1], state.step, state.memory)
 
-    def init(x: Tree, rest: Rest) -> BilevelState:
-        losses, y = Losses.at(problem, x, rest)
+    def init(x: Tree, skeleton: Skeleton) -> BilevelState:
+        losses, y = Losses.at(problem, x, skeleton)
         state = BilevelState(jnp.zeros((), jnp.int32), y, losses.y_rest, None)
-        jax.eval_shape(lambda x, key: check(locate(draw(key), x, rest, state)), x, jax.random.key(0))
+        jax.eval_shape(lambda x, key: check(locate(draw(key), x, skeleton, state)), x, jax.random.key(0))
         if init_memory is None:
             return state
-        return dataclasses.replace(state, memory=init_memory(locate(draw(jax.random.key(0)), x, rest, state)))
+        return dataclasses.replace(state, memory=init_memory(locate(draw(jax.random.key(0)), x, skeleton, state)))
 
-    def apply(draws: tuple[list[Any], jax.Array], x: Tree, rest: Rest, state: BilevelState) -> Estimate:
+    def apply(draws: tuple[list[Any], jax.Array], x: Tree, skeleton: Skeleton, state: BilevelState) -> Estimate:
         with full_precision() if differences else contextlib.nullcontext():
-            point = locate(draws, x, rest, state)
+            point = locate(draws, x, skeleton, state)
             outcome = rule(point)
         y_rest = dataclasses.replace(state.y_rest, arrays=point.losses.y_rest.arrays)
-        y, memory = _trees.cast_like((outcome.y, outcome.memory), (state.y_floats, state.memory))
+        y, memory = trees.cast_like((outcome.y, outcome.memory), (state.y_floats, state.memory))
         info = Info(
             outcome.value,
             samples,

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso import _checks, _trees
-from jaxcso._partition import Tree
-from jaxcso._protocol import Estimator
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._inner import Descent, Objective, solver_batches, solver_settings
 from jaxcso.bilevel._losses import Batches
@@ -41,7 +41,7 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
         Kwon, Kwon, Wright and Nowak, A Fully First-Order Method for Stochastic Bilevel Optimization, ICML 2023.
     """
     check_solver(problem, inner, differentiated_by="f2sa")
-    penalty = _checks.positive("penalty", penalty)
+    penalty = checks.positive("penalty", penalty)
     high = 1 / penalty
     low = -high if central else 0.0
 
@@ -67,7 +67,7 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
             f_high, f_low = (losses.outer(x, y, outer_batch)[0] for y in (y_high, y_low))
             return (g_high - g_low) / (high - low) + ((f_high + f_low) / 2 if central else f_high)
 
-        y = _trees.scale(0.5, optax.tree.add(y_high, y_low)) if central else y_low
+        y = trees.scale(0.5, optax.tree.add(y_high, y_low)) if central else y_low
         value, extras = losses.outer(x, y, outer_batch)
         residual, memory = jnp.maximum(high_residual, low_residual), (y_high, y_low) if inner.warm_start else None
         return Outcome(jax.grad(difference)(x), y, value, extras, residual, memory=memory)

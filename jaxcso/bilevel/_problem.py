@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import optax
 
-from jaxcso import _checks
-from jaxcso._optimizers import check_optimizer
-from jaxcso._partition import Tree
+from jaxcso._core import checks
+from jaxcso._core.optimizers import check_optimizer
+from jaxcso._core.partition import Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,12 +50,12 @@ class BilevelProblem:
     has_aux: bool = False
 
     def __post_init__(self) -> None:
-        _checks.function("inner_loss", self.inner_loss, "x", "y", "batch", optional=True)
-        _checks.function("outer_loss", self.outer_loss, "x", "y", "batch")
-        _checks.function("inner_init", self.inner_init, "x")
-        _checks.function("sample_inner", self.sample_inner, "key", optional=True)
-        _checks.function("sample_outer", self.sample_outer, "key", optional=True)
-        _checks.function("inner_features", self.inner_features, "x", "batch", optional=True)
+        checks.function("inner_loss", self.inner_loss, "x", "y", "batch", optional=True)
+        checks.function("outer_loss", self.outer_loss, "x", "y", "batch")
+        checks.function("inner_init", self.inner_init, "x")
+        checks.function("sample_inner", self.sample_inner, "key", optional=True)
+        checks.function("sample_outer", self.sample_outer, "key", optional=True)
+        checks.function("inner_features", self.inner_features, "x", "batch", optional=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,10 +82,10 @@ class InnerLoop:
 
     def __post_init__(self) -> None:
         if callable(self.optimizer):
-            _checks.function("optimizer", self.optimizer, "x")
+            checks.function("optimizer", self.optimizer, "x")
         else:
             check_optimizer("optimizer", self.optimizer)
-        object.__setattr__(self, "steps", _checks.count("steps", self.steps))
+        object.__setattr__(self, "steps", checks.count("steps", self.steps))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,17 +112,17 @@ class BlackBox:
     warm_start: bool = False
 
     def __post_init__(self) -> None:
-        _checks.function("solve", self.solve, "x", "y0", "batch")
+        checks.function("solve", self.solve, "x", "y0", "batch")
 
 
 def check_problem(problem: Any, *, needs_inner_loss: bool = True) -> None:
-    _checks.instance("problem", problem, BilevelProblem, "a BilevelProblem; a CSOProblem takes bsgd, mlmc and so on")
+    checks.instance("problem", problem, BilevelProblem, "a BilevelProblem; a CSOProblem takes bsgd, mlmc and so on")
     if needs_inner_loss and problem.inner_loss is None:
         raise ValueError("problem.inner_loss is None. Give it one, or pass a BlackBox to pzobo, hozog or direct.")
 
 
 def check_solver(problem: Any, inner: Any, *, differentiated_by: str | None = None) -> None:
-    _checks.instance("inner", inner, InnerLoop | BlackBox, "jaxcso.InnerLoop(optimizer, steps) or a BlackBox")
+    checks.instance("inner", inner, InnerLoop | BlackBox, "jaxcso.InnerLoop(optimizer, steps) or a BlackBox")
     if differentiated_by and isinstance(inner, BlackBox):
         raise TypeError(
             f"inner is a BlackBox, and {differentiated_by} needs derivatives of the inner problem. "

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso import _checks, _trees
-from jaxcso._partition import Tree
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._losses import Losses
 
@@ -26,7 +26,7 @@ class Curvature:
 
 
 def uses_differences(hessian: str) -> bool:
-    _checks.choice("hessian", hessian, ("exact", "finite_difference"))
+    checks.choice("hessian", hessian, ("exact", "finite_difference"))
     return hessian == "finite_difference"
 
 
@@ -39,8 +39,8 @@ def _exact(losses: Losses, x: Tree, y: Tree, batch: Tree) -> Curvature:
     g_y, pullback = jax.vjp(jax.grad(loss, 1), features, y)
 
     def products(v: Tree) -> tuple[Tree, Tree]:
-        in_features, in_y = pullback(_trees.cast_like(v, y))
-        return _trees.widen((to_x(in_features)[0], in_y))
+        in_features, in_y = pullback(trees.cast_like(v, y))
+        return trees.widen((to_x(in_features)[0], in_y))
 
     return Curvature(g_y, products, products, functools.partial(jax.grad(loss, 1), features))
 
@@ -48,19 +48,19 @@ def _exact(losses: Losses, x: Tree, y: Tree, batch: Tree) -> Curvature:
 def differenced(losses: Losses, x: Tree, y: Tree, batch: Tree, radius: float | None = None) -> Curvature:
     """Central differences of g_x and g_y along v, with y moved by `radius`, or by what suits the dtype."""
     features, to_x, loss = _on_features(losses, x, batch)
-    epsilon = _trees.epsilon(y)
+    epsilon = trees.epsilon(y)
 
     def products(v: Tree, share: float = 1.0) -> tuple[Tree, Tree]:
-        size = _trees.largest(v)
-        v = _trees.divide(v, _trees.nonzero(size))
-        length = _trees.nonzero(optax.tree.norm(v))
-        y_scale = _trees.norm(optax.tree.mul(y, v)) / length  # the size of y where v points
+        size = trees.largest(v)
+        v = trees.divide(v, trees.nonzero(size))
+        length = trees.nonzero(optax.tree.norm(v))
+        y_scale = trees.norm(optax.tree.mul(y, v)) / length  # the size of y where v points
         if radius is None:  # the cube root balances rounding against the third derivative
             step = share * epsilon ** (1 / 3) * (1 + y_scale)
         else:
             step = jnp.maximum(radius / length, _guards.RESOLUTION * epsilon * y_scale)
-        ahead, behind = (jax.grad(loss, (0, 1))(features, _trees.add_scaled(y, s, v)) for s in (step, -step))
-        in_features, in_y = _trees.scale(size / (2 * step), optax.tree.sub(ahead, behind))
+        ahead, behind = (jax.grad(loss, (0, 1))(features, trees.add_scaled(y, s, v)) for s in (step, -step))
+        in_features, in_y = trees.scale(size / (2 * step), optax.tree.sub(ahead, behind))
         return to_x(in_features)[0], in_y
 
     g_y_at = functools.partial(jax.grad(loss, 1), features)
@@ -69,5 +69,5 @@ def differenced(losses: Losses, x: Tree, y: Tree, batch: Tree, radius: float | N
 
 def _on_features(losses: Losses, x: Tree, batch: Tree) -> tuple[Tree, Any, Callable[[Tree, Tree], jax.Array]]:
     """The floats of the features, their pullback to x, and the inner loss as a function of them and y."""
-    features, to_x, rest = losses.linearised_features(x, batch)
-    return features, to_x, lambda features, y: losses.inner_from_features(rest.fill(features), y, batch)
+    features, to_x, skeleton = losses.linearised_features(x, batch)
+    return features, to_x, lambda features, y: losses.inner_from_features(skeleton.fill(features), y, batch)

@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso import _checks, _hardware, _trees
-from jaxcso._partition import Tree
-from jaxcso._protocol import Estimator
-from jaxcso._tracing import size_in_bytes, unfused
+from jaxcso._backend import hardware
+from jaxcso._backend.tracing import unfused
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimator
+from jaxcso._core.trees import size_in_bytes
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._implicit import zero_vector
 from jaxcso.bilevel._linear import relative_residual
@@ -41,15 +43,15 @@ def darts(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule) -> Esti
         Liu, Simonyan and Yang, DARTS: Differentiable Architecture Search, ICLR 2019.
     """
     check_problem(problem)
-    step_size_at = _checks.rate("step_size", step_size)
+    step_size_at = checks.rate("step_size", step_size)
 
     def rule(point: Point) -> Outcome:
         losses, x, batch, a = point.losses, point.x, point.batch(0), step_size_at(point.step)
         inner = differenced(losses, x, point.y, batch, _DARTS_RADIUS)
-        y = _trees.add_scaled(point.y, -a, inner.g_y)
+        y = trees.add_scaled(point.y, -a, inner.g_y)
         outer = losses.outer_gradients(x, y, point.batch(1))
-        gradient = _trees.add_scaled(outer.f_x, -a, inner.products(outer.f_y)[0])
-        return Outcome(gradient, y, outer.value, outer.extras, _trees.norm(inner.g_y_at(y)))
+        gradient = trees.add_scaled(outer.f_x, -a, inner.products(outer.f_y)[0])
+        return Outcome(gradient, y, outer.value, outer.extras, trees.norm(inner.g_y_at(y)))
 
     return _single_loop("darts", {"step_size": step_size}, problem, rule, differences=True)
 
@@ -77,7 +79,7 @@ def soba(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule, hessian:
         Variance Reduction Algorithms, NeurIPS 2022.
     """
     check_problem(problem)
-    step_size_at = _checks.rate("step_size", step_size)
+    step_size_at = checks.rate("step_size", step_size)
 
     def rule(point: Point) -> Outcome:
         return _joint_step(point, point.memory, hessian, step_size_at, lambda inner, outer: (inner, outer))
@@ -121,15 +123,15 @@ def saba(
         Dagréou, Ablin, Vaiter and Moreau, NeurIPS 2022.
     """
     check_problem(problem)
-    step_size_at = _checks.rate("step_size", step_size)
-    inner_batches, inner_rows = _checks.stacked("inner_batches", inner_batches)
-    outer_batches, outer_rows = _checks.stacked("outer_batches", outer_batches)
+    step_size_at = checks.rate("step_size", step_size)
+    inner_batches, inner_rows = checks.stacked("inner_batches", inner_batches)
+    outer_batches, outer_rows = checks.stacked("outer_batches", outer_batches)
     numbered = _with_numbered_batches(problem, inner_batches, inner_rows, outer_batches, outer_rows)
 
     def init_memory(point: Point) -> dict[str, Any]:
-        v, x = zero_vector(point), _trees.widen(point.x)
+        v, x = zero_vector(point), trees.widen(point.x)
         size = inner_rows * size_in_bytes((v, v, x)) + outer_rows * size_in_bytes((v, x))
-        _hardware.require_memory(size, "SABA's tables", "Use fewer, larger inner_batches and outer_batches, or soba.")
+        hardware.require_memory(size, "SABA's tables", "Use fewer, larger inner_batches and outer_batches, or soba.")
         return {"v": v, "inner": SagaTable.empty((v, v, x), inner_rows), "outer": SagaTable.empty((v, x), outer_rows)}
 
     def rule(point: Point) -> Outcome:
@@ -151,19 +153,19 @@ def saba(
 @dataclasses.dataclass(frozen=True)
 class SagaTable:
     rows: Tree
-    mean: _trees.Sum  # compensated, since its rounding errors would be a bias that never fades
+    mean: trees.Sum  # compensated, since its rounding errors would be a bias that never fades
 
     @classmethod
     def empty(cls, like: Tree, count: int) -> "SagaTable":
         rows = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape), leaf.dtype), like)
-        return cls(rows, _trees.Sum.starting_at(_trees.zeros(like)))
+        return cls(rows, trees.Sum.starting_at(trees.zeros(like)))
 
     def exchange(self, index: jax.Array, new: Tree, count: int) -> tuple[Tree, "SagaTable"]:
         """The SAGA estimate of the mean, and the table with the new row in it."""
         # If the read could run after the write, XLA would copy the whole table at every step.
-        change = optax.tree.sub(new, unfused(lambda rows: _trees.row(rows, index), self.rows))
+        change = optax.tree.sub(new, unfused(lambda rows: trees.row(rows, index), self.rows))
         rows = jax.tree.map(lambda table, row: table.at[index].add(row), self.rows, change)
-        return optax.tree.add(change, self.mean.total), SagaTable(rows, self.mean.add(_trees.divide(change, count)))
+        return optax.tree.add(change, self.mean.total), SagaTable(rows, self.mean.add(trees.divide(change, count)))
 
 
 def _joint_step(
@@ -174,10 +176,10 @@ def _joint_step(
     inner = curvature(hessian, losses, x, point.y, point.batch(0))
     outer = losses.outer_gradients(x, point.y, point.batch(1))
     jv, hv = inner.products(v)
-    (g_y, hv, jv), (f_y, f_x) = smooth((_trees.widen(inner.g_y), hv, jv), (outer.f_y, outer.f_x))
-    y = _trees.add_scaled(point.y, -a, g_y)
-    v = _trees.add_scaled(v, -a, optax.tree.sub(hv, f_y))
-    residuals = _trees.norm(inner.g_y_at(y)), relative_residual(hv, f_y)
+    (g_y, hv, jv), (f_y, f_x) = smooth((trees.widen(inner.g_y), hv, jv), (outer.f_y, outer.f_x))
+    y = trees.add_scaled(point.y, -a, g_y)
+    v = trees.add_scaled(v, -a, optax.tree.sub(hv, f_y))
+    residuals = trees.norm(inner.g_y_at(y)), relative_residual(hv, f_y)
     return Outcome(optax.tree.sub(f_x, jv), y, outer.value, outer.extras, *residuals, memory=v)
 
 
@@ -215,7 +217,7 @@ def _with_numbered_batches(
     def sampler(batches: Tree, rows: int) -> Callable[[jax.Array], Tree]:
         def sample(key: jax.Array) -> Tree:
             index = jax.random.randint(key, (), 0, rows)
-            return index, _trees.row(batches, index)
+            return index, trees.row(batches, index)
 
         return sample
 

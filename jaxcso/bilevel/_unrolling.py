@@ -5,10 +5,11 @@ from typing import Any
 import jax
 import optax
 
-from jaxcso import _checks, _hardware, _trees
-from jaxcso._partition import Tree, is_float
-from jaxcso._protocol import Estimator
-from jaxcso._tracing import size_in_bytes
+from jaxcso._backend import hardware
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree, is_float
+from jaxcso._core.protocol import Estimator
+from jaxcso._core.trees import size_in_bytes
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._inner import Descent, solver_batches, solver_settings
 from jaxcso.bilevel._losses import Batches
@@ -45,7 +46,7 @@ def itd(
         ICML 2017.
     """
     check_solver(problem, inner, differentiated_by="itd")
-    truncate = _checks.optional_count("truncate", truncate)
+    truncate = checks.optional_count("truncate", truncate)
     skipped = max(0, inner.steps - (truncate or inner.steps))
 
     def unroll(point: Point) -> tuple[Tree, Any, jax.Array]:
@@ -66,7 +67,7 @@ def itd(
     def rule(point: Point) -> Outcome:
         y, pullback, residual = unroll(point)
         outer = point.losses.outer_gradients(point.x, y, point.batch(1))
-        gradient = optax.tree.add(outer.f_x, pullback(_trees.cast_like(outer.f_y, y))[0])
+        gradient = optax.tree.add(outer.f_x, pullback(trees.cast_like(outer.f_y, y))[0])
         return Outcome(gradient, y, outer.value, outer.extras, residual)
 
     def check(point: Point) -> None:
@@ -75,7 +76,7 @@ def itd(
         if skipped:
             _guards.keeps_start("itd with truncation", point)
         stored = size_in_bytes(unroll(point)[1])
-        _hardware.require_memory(stored, "Unrolling", "Lower the inner steps, or pass checkpoint=True or truncate=k.")
+        hardware.require_memory(stored, "Unrolling", "Lower the inner steps, or pass checkpoint=True or truncate=k.")
 
     batches = [solver_batches(problem, inner), Batches(problem.sample_outer)]
     settings = {"truncate": truncate, **solver_settings(inner)}

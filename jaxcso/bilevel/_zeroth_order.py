@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso import _batching, _checks, _trees
-from jaxcso._batching import Items
-from jaxcso._partition import Tree
-from jaxcso._protocol import Estimator
+from jaxcso._backend import batching
+from jaxcso._backend.batching import LazyStack
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._inner import solve, solver_batches, solver_settings
 from jaxcso.bilevel._losses import Batches
@@ -110,7 +111,7 @@ Probe = Callable[[Callable[[Tree, Tree], jax.Array]], Tree]
 
 def _pzobo_rule(point: Point, y: Tree, probe: Probe) -> tuple[Tree, jax.Array, Any]:
     outer = point.losses.outer_gradients(point.x, y, point.batch(1))
-    indirect = probe(lambda to, start: _trees.dot(optax.tree.sub(to[1], start[1]), outer.f_y))
+    indirect = probe(lambda to, start: trees.dot(optax.tree.sub(to[1], start[1]), outer.f_y))
     return optax.tree.add(outer.f_x, indirect), outer.value, outer.extras
 
 
@@ -136,9 +137,9 @@ def _zeroth_order(
     chunk_size: int | None,
 ) -> Estimator:
     check_solver(problem, inner)
-    directions, smoothing = _checks.count("directions", directions), _checks.positive("smoothing", smoothing)
-    _checks.choice("distribution", distribution, ("gaussian", "sphere", "unit"))
-    chunk_size = _checks.optional_count("chunk_size", chunk_size)
+    directions, smoothing = checks.count("directions", directions), checks.positive("smoothing", smoothing)
+    checks.choice("distribution", distribution, ("gaussian", "sphere", "unit"))
+    chunk_size = checks.optional_count("chunk_size", chunk_size)
 
     def rule(point: Point) -> Outcome:
         losses, x = point.losses, point.x
@@ -147,8 +148,8 @@ def _zeroth_order(
         factor = (optax.tree.size(x) if distribution == "sphere" else 1) / (2 if central else 1)
 
         def respond(shift: Tree, sign: int) -> tuple[Tree, Tree]:
-            moved = _trees.add_scaled(x, sign, shift)
-            start = point.y if inner.warm_start else _trees.widen(losses.start(moved))
+            moved = trees.add_scaled(x, sign, shift)
+            start = point.y if inner.warm_start else trees.widen(losses.start(moved))
             return moved, solve(losses, inner, moved, start, point.batches[0])[0]
 
         def probe(change: Callable[[Tree, Tree], jax.Array]) -> Tree:
@@ -156,10 +157,10 @@ def _zeroth_order(
                 u = _direction(key, x, distribution)
                 shift = optax.tree.mul(steps, u)
                 difference = change(respond(shift, 1), respond(shift, -1) if central else (x, y))
-                return _trees.scale(factor * difference, optax.tree.div(u, steps))
+                return trees.scale(factor * difference, optax.tree.div(u, steps))
 
-            keys = Items.computed(lambda index: jax.random.fold_in(point.key, index), directions)
-            return _batching.mean(along, keys, chunk_size)
+            keys = LazyStack.computed(lambda index: jax.random.fold_in(point.key, index), directions)
+            return batching.mean(along, keys, chunk_size)
 
         gradient, value, extras = combine(point, y, probe)
         return Outcome(gradient, y, value, extras, residual)
@@ -187,7 +188,7 @@ def _zeroth_order(
 def _direction(key: jax.Array, x: Tree, distribution: str) -> Tree:
     u = optax.tree.random_like(key, x)
     if distribution == "sphere":
-        return _trees.divide(u, optax.tree.norm(u))
+        return trees.divide(u, optax.tree.norm(u))
     return jax.tree.map(lambda leaf: leaf / optax.tree.norm(leaf), u) if distribution == "unit" else u
 
 
@@ -196,7 +197,7 @@ def _resolvable_steps(x: Tree, smoothing: float, distribution: str) -> Tree:
 
     def step(leaf: jax.Array) -> jax.Array:
         spread = {"gaussian": 1, "sphere": optax.tree.size(x), "unit": leaf.size}[distribution]
-        least = _guards.RESOLUTION * _trees.epsilon(leaf) * math.sqrt(spread) * jnp.abs(leaf)
+        least = _guards.RESOLUTION * trees.epsilon(leaf) * math.sqrt(spread) * jnp.abs(leaf)
         return jnp.maximum(smoothing, least).astype(leaf.dtype)
 
     return jax.tree.map(step, x)

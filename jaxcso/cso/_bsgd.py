@@ -6,16 +6,18 @@ from typing import Any
 
 import jax
 
-from jaxcso import _checks, _mesh
-from jaxcso._batching import Draws, Items
-from jaxcso._partition import Rest, Tree, split_parameters
-from jaxcso._protocol import EmptyState, Estimate, Estimator, Info, build_estimator
+from jaxcso._backend import mesh
+from jaxcso._backend.batching import Draws, LazyStack
+from jaxcso._backend.building import build_estimator
+from jaxcso._core import checks
+from jaxcso._core.partition import Skeleton, Tree, split_parameters
+from jaxcso._core.protocol import EmptyState, Estimate, Estimator, Info
 from jaxcso.cso._growing import growing_bsgd
 from jaxcso.cso._pooling import pool
 from jaxcso.cso._problem import CSOProblem, check_problem, outer_value
 from jaxcso.cso._sampling import Design
 
-DesignLoss = Callable[[Design, Rest, Tree, Tree, Items], tuple[jax.Array, Any]]
+DesignLoss = Callable[[Design, Skeleton, Tree, Tree, LazyStack], tuple[jax.Array, Any]]
 
 
 def bsgd(
@@ -57,7 +59,7 @@ def bsgd(
     if callable(inner_samples):
         if max_inner_samples is None:
             raise ValueError("inner_samples is a schedule, but max_inner_samples is None. Pass the largest m to allow.")
-        cap = _checks.count("max_inner_samples", max_inner_samples)
+        cap = checks.count("max_inner_samples", max_inner_samples)
         return growing_bsgd(checked_design(problem, outer_samples, cap, chunk_size), inner_samples)
     if max_inner_samples is not None:
         raise ValueError(f"max_inner_samples caps a schedule, but inner_samples is {inner_samples!r}. Leave it out.")
@@ -94,17 +96,17 @@ def saa(
         0.9
     """
     design = checked_design(problem, outer_samples, inner_samples, chunk_size)
-    draws = _mesh.with_automatic_axes(design.draw_to_keep, _checks.key(key))
+    draws = mesh.with_automatic_axes(design.draw_to_keep, checks.key(key))
 
-    def mean_value(draws: Draws, x: Tree, rest: Rest) -> jax.Array:
-        return design.mean(functools.partial(plug_in, design, rest), x, draws)[0]
+    def mean_value(draws: Draws, x: Tree, skeleton: Skeleton) -> jax.Array:
+        return design.mean(functools.partial(plug_in, design, skeleton), x, draws)[0]
 
-    return lambda x: _mesh.with_automatic_axes(mean_value, draws, *split_parameters(x, "x"))
+    return lambda x: mesh.with_automatic_axes(mean_value, draws, *split_parameters(x, "x"))
 
 
-def plug_in(design: Design, rest: Rest, x: Tree, xi: Tree, etas: Items) -> tuple[jax.Array, Any]:
+def plug_in(design: Design, skeleton: Skeleton, x: Tree, xi: Tree, etas: LazyStack) -> tuple[jax.Array, Any]:
     """The outer function at the pooled draws. Its gradient is P_m."""
-    x = rest.fill(x)
+    x = skeleton.fill(x)
     return outer_value(design.problem, x, xi, pool(design.problem, x, xi, etas, design.chunk_size))
 
 
@@ -112,20 +114,20 @@ def checked_design(problem: CSOProblem, outer_samples: int, inner_samples: int, 
     check_problem(problem)
     return Design(
         problem,
-        _checks.count("outer_samples", outer_samples),
-        _checks.count("inner_samples", inner_samples),
-        _checks.optional_count("chunk_size", chunk_size),
+        checks.count("outer_samples", outer_samples),
+        checks.count("inner_samples", inner_samples),
+        checks.optional_count("chunk_size", chunk_size),
     )
 
 
 def design_estimator(name: str, design: Design, loss: DesignLoss) -> Estimator:
     """The mean gradient of a loss over fresh draws."""
 
-    def apply(draws: Draws, x: Tree, rest: Rest, state: EmptyState) -> Estimate:
-        gradient, value, extras = design.mean_gradient(functools.partial(loss, design, rest), x, draws)
+    def apply(draws: Draws, x: Tree, skeleton: Skeleton, state: EmptyState) -> Estimate:
+        gradient, value, extras = design.mean_gradient(functools.partial(loss, design, skeleton), x, draws)
         return gradient, state, Info(value, design.samples, extras=extras)
 
     settings = {"inner_samples": design.inner_samples, "outer_samples": design.outer_samples}
     return build_estimator(
-        name, settings, init=lambda x, rest: EmptyState(), draw=design.draw, apply=apply, samples=design.samples
+        name, settings, init=lambda x, skeleton: EmptyState(), draw=design.draw, apply=apply, samples=design.samples
     )

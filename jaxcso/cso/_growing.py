@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso import _checks, _trees
-from jaxcso._batching import Draws, Items
-from jaxcso._partition import Rest, Tree
-from jaxcso._protocol import Estimate, Estimator, Info, build_estimator
-from jaxcso._tracing import is_traced
+from jaxcso._backend.batching import Draws, LazyStack
+from jaxcso._backend.building import build_estimator
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Skeleton, Tree, is_traced
+from jaxcso._core.protocol import Estimate, Estimator, Info
 from jaxcso.cso._pooling import inner_chunk, merge, pool_block
 from jaxcso.cso._problem import outer_value
 from jaxcso.cso._sampling import Design
@@ -38,11 +38,11 @@ def growing_bsgd(design: Design, schedule: Callable[[Any], Any]) -> Estimator:
         wanted = jnp.ceil(jnp.asarray(schedule(step), float))
         return jnp.where(wanted >= 1, jnp.minimum(wanted.astype(jnp.int32), cap), 0)
 
-    def apply(draws: Draws, x: Tree, rest: Rest, state: GrowingState) -> Estimate:
+    def apply(draws: Draws, x: Tree, skeleton: Skeleton, state: GrowingState) -> Estimate:
         size = batch_size(state.step)
-        gradient, value, extras = design.mean_gradient(functools.partial(_plug_in, design, rest, size), x, draws)
+        gradient, value, extras = design.mean_gradient(functools.partial(_plug_in, design, skeleton, size), x, draws)
         # A schedule that overflows or drops below 1 must not pass for a zero gradient.
-        gradient, value = _trees.scale(jnp.where(size >= 1, 1.0, jnp.nan), (gradient, value))
+        gradient, value = trees.scale(jnp.where(size >= 1, 1.0, jnp.nan), (gradient, value))
         return gradient, GrowingState(state.step + 1), Info(value, outer_samples * (size + 1.0), extras=extras)
 
     def mean_samples(counts: np.ndarray) -> np.ndarray:
@@ -51,7 +51,7 @@ def growing_bsgd(design: Design, schedule: Callable[[Any], Any]) -> Estimator:
     return build_estimator(
         "bsgd",
         {"inner_samples": "schedule", "max_inner_samples": cap, "outer_samples": outer_samples},
-        init=lambda x, rest: GrowingState(jnp.zeros((), jnp.int32)),
+        init=lambda x, skeleton: GrowingState(jnp.zeros((), jnp.int32)),
         draw=design.draw,
         apply=apply,
         samples=mean_samples,
@@ -60,7 +60,7 @@ def growing_bsgd(design: Design, schedule: Callable[[Any], Any]) -> Estimator:
 
 
 def _check_schedule(schedule: Callable[[Any], Any]) -> None:
-    _checks.function("inner_samples", schedule, "count")
+    checks.function("inner_samples", schedule, "count")
     first = schedule(jnp.zeros((), jnp.int32))
     if jnp.shape(first) != () or (not is_traced(first) and not first > 0):
         raise ValueError(
@@ -69,37 +69,39 @@ def _check_schedule(schedule: Callable[[Any], Any]) -> None:
         )
 
 
-def _plug_in(design: Design, rest: Rest, size: jax.Array, x: Tree, xi: Tree, etas: Items) -> tuple[jax.Array, Any]:
+def _plug_in(
+    design: Design, skeleton: Skeleton, size: jax.Array, x: Tree, xi: Tree, etas: LazyStack
+) -> tuple[jax.Array, Any]:
     """The outer function at the first `size` draws.
 
     Reverse mode cannot cross a loop of unknown length, and through branches it pays for the largest. So one pass
     pools the blocks, and a second pulls the outer gradient back through each.
     """
     problem, point = design.problem, jax.lax.stop_gradient(x)
-    largest = min(_LARGEST_BLOCK, inner_chunk(problem, rest.fill(point), xi, etas, design.chunk_size))
+    largest = min(_LARGEST_BLOCK, inner_chunk(problem, skeleton.fill(point), xi, etas, design.chunk_size))
 
     def block_value(x: Tree, first: Any, block: int) -> Tree:
-        return pool_block(problem, rest.fill(x), xi, etas, first, block)
+        return pool_block(problem, skeleton.fill(x), xi, etas, first, block)
 
     def absorb(pooled: Tree, first: jax.Array, block: int) -> Tree:
         return merge(problem, pooled, block_value(point, first, block), block / (first + block))
 
     shapes = jax.eval_shape(lambda: block_value(point, 0, 1))
-    pooled = _over_blocks(absorb, _trees.widen(_trees.zeros(shapes)), size, largest)
+    pooled = _over_blocks(absorb, trees.widen(trees.zeros(shapes)), size, largest)
 
     def outer(x: Tree, pooled: Tree) -> tuple[jax.Array, Any]:
-        return outer_value(problem, rest.fill(x), xi, _trees.cast_like(pooled, shapes))
+        return outer_value(problem, skeleton.fill(x), xi, trees.cast_like(pooled, shapes))
 
     (value, extras), (direct, cotangent) = jax.value_and_grad(outer, (0, 1), has_aux=True)(point, pooled)
 
     def pull_back(gradient: Tree, first: jax.Array, block: int) -> Tree:
-        values, pullback = jax.vjp(lambda x: _trees.widen(block_value(x, first, block)), point)
+        values, pullback = jax.vjp(lambda x: trees.widen(block_value(x, first, block)), point)
         weighted = cotangent
         if problem.pool == "logmeanexp":
             weighted = jax.tree.map(lambda c, part, whole: c * jnp.exp(part - whole), cotangent, values, pooled)
-        return _trees.add_scaled(gradient, block / size, pullback(weighted)[0])
+        return trees.add_scaled(gradient, block / size, pullback(weighted)[0])
 
-    return _trees.with_gradient(value, x, _over_blocks(pull_back, _trees.widen(direct), size, largest)), extras
+    return trees.with_gradient(value, x, _over_blocks(pull_back, trees.widen(direct), size, largest)), extras
 
 
 def _over_blocks(visit: Callable[[Tree, jax.Array, int], Tree], carry: Tree, size: jax.Array, largest: int) -> Tree:

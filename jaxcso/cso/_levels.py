@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso import _checks, _trees
-from jaxcso._batching import Draws, Items
-from jaxcso._partition import Rest, Tree
-from jaxcso._protocol import EmptyState, Estimate, Estimator, Info, build_estimator
+from jaxcso._backend.batching import Draws, LazyStack
+from jaxcso._backend.building import build_estimator
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.protocol import EmptyState, Estimate, Estimator, Info
 from jaxcso.cso._bsgd import checked_design, design_estimator, plug_in
 from jaxcso.cso._pooling import merge, pool
 from jaxcso.cso._problem import CSOProblem, outer_value
@@ -93,7 +94,7 @@ def mlmc(
         Hu, Chen and He, On the Bias-Variance-Cost Tradeoff of Stochastic Optimization, NeurIPS 2021.
     """
     base = checked_design(problem, outer_samples, inner_samples, chunk_size)
-    levels, decay = _checks.count("levels", levels), _checks.positive("decay", decay)
+    levels, decay = checks.count("levels", levels), checks.positive("decay", decay)
     most = math.floor(math.log2(_LARGEST_LEVEL / base.inner_samples))
     if levels > most:
         raise ValueError(
@@ -112,15 +113,15 @@ def mlmc(
     costs = np.array([design.samples for design in designs])
     probabilities = shares / shares.sum()
 
-    def estimate_level(level: int, draws: Draws, x: Tree, rest: Rest) -> tuple[Tree, jax.Array, Any]:
-        loss = functools.partial(level_difference if level else plug_in, designs[level], rest)
+    def estimate_level(level: int, draws: Draws, x: Tree, skeleton: Skeleton) -> tuple[Tree, jax.Array, Any]:
+        loss = functools.partial(level_difference if level else plug_in, designs[level], skeleton)
         return designs[level].mean_gradient(loss, x, draws)
 
     def draw_all(key: jax.Array) -> list[Draws]:
         return [design.draw(jax.random.fold_in(key, level)) for level, design in enumerate(designs)]
 
-    def add_all(draws: list[Draws], x: Tree, rest: Rest, state: EmptyState) -> Estimate:
-        terms = [estimate_level(level, drawn, x, rest) for level, drawn in enumerate(draws)]
+    def add_all(draws: list[Draws], x: Tree, skeleton: Skeleton, state: EmptyState) -> Estimate:
+        terms = [estimate_level(level, drawn, x, skeleton) for level, drawn in enumerate(draws)]
         gradient, value = jax.tree.map(lambda *leaves: sum(leaves), *(term[:2] for term in terms))
         return gradient, state, Info(value, costs.sum(), extras=terms[0][2])
 
@@ -130,12 +131,12 @@ def mlmc(
         tails = np.cumsum(probabilities[::-1])[::-1]
         return jnp.cumprod(jax.random.uniform(level_key, (levels,)) < tails[1:] / tails[:-1]).sum(), sample_key
 
-    def weigh_one(draws: tuple[jax.Array, jax.Array], x: Tree, rest: Rest, state: EmptyState) -> Estimate:
+    def weigh_one(draws: tuple[jax.Array, jax.Array], x: Tree, skeleton: Skeleton, state: EmptyState) -> Estimate:
         drawn_level, key = draws
 
         def branch(level: int) -> tuple[Tree, jax.Array, Any]:
-            gradient, value, extras = estimate_level(level, designs[level].draw(key), x, rest)
-            return *_trees.divide((gradient, value), float(probabilities[level])), extras
+            gradient, value, extras = estimate_level(level, designs[level].draw(key), x, skeleton)
+            return *trees.divide((gradient, value), float(probabilities[level])), extras
 
         gradient, value, extras = jax.lax.switch(drawn_level, [functools.partial(branch, n) for n in range(levels + 1)])
         return gradient, state, Info(value, jnp.asarray(costs)[drawn_level], extras=extras)
@@ -144,7 +145,7 @@ def mlmc(
     return build_estimator(
         "mlmc",
         settings | {"randomized": randomized, "decay": decay},
-        init=lambda x, rest: EmptyState(),
+        init=lambda x, skeleton: EmptyState(),
         draw=draw_level if randomized else draw_all,
         apply=weigh_one if randomized else add_all,
         samples=float(costs @ probabilities if randomized else costs.sum()),
@@ -152,12 +153,12 @@ def mlmc(
 
 
 def level_difference(
-    design: Design, rest: Rest, x: Tree, xi: Tree, etas: Items, *, whole_weight: int = 1
+    design: Design, skeleton: Skeleton, x: Tree, xi: Tree, etas: LazyStack, *, whole_weight: int = 1
 ) -> tuple[jax.Array, Any]:
     """whole_weight * f((a + b)/2) - (f(a) + f(b))/2, for the half means a and b."""
-    problem, half, x = design.problem, etas.count // 2, rest.fill(x)
+    problem, half, x = design.problem, etas.count // 2, skeleton.fill(x)
     a, b = (pool(problem, x, xi, etas.section(first, half), design.chunk_size) for first in (0, half))
     (whole, extras), (at_a, _), (at_b, _) = (
-        _trees.widen(outer_value(problem, x, xi, mean)) for mean in (merge(problem, a, b, 0.5), a, b)
+        trees.widen(outer_value(problem, x, xi, mean)) for mean in (merge(problem, a, b, 0.5), a, b)
     )
     return whole_weight * whole - (at_a + at_b) / 2, extras

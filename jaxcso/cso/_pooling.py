@@ -7,45 +7,46 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxcso import _batching, _hardware, _trees
-from jaxcso._batching import Items
-from jaxcso._partition import Tree
-from jaxcso._tracing import Traced
+from jaxcso._backend import batching, hardware
+from jaxcso._backend.batching import LazyStack
+from jaxcso._backend.tracing import Traced
+from jaxcso._core import trees
+from jaxcso._core.partition import Tree
 from jaxcso.cso._problem import CSOProblem
 
 _ALWAYS_AT_ONCE = 32  # so few draws are not worth a trace to size their chunk
 
 
-def pool(problem: CSOProblem, x: Tree, xi: Tree, etas: Items, chunk_size: int | None = None) -> Tree:
+def pool(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, chunk_size: int | None = None) -> Tree:
     """What `outer` receives from these draws. Reverse mode keeps one chunk's values at a time."""
     chunk = inner_chunk(problem, x, xi, etas, chunk_size)
     if chunk == etas.count:
         return _pool_stacked(problem, x, xi, etas.stack(), etas.count)
     chunks, remainder = divmod(etas.count, chunk)
-    point = _trees.summed_wide(x)
+    point = trees.summed_wide(x)
     pool_chunk = Traced(lambda first: pool_block(problem, point(), xi, etas, first, chunk), jnp.int32(0))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def absorb(pooled: Tree, index: jax.Array) -> tuple[Tree, None]:
         return merge(problem, pooled, pool_chunk(index * chunk), 1 / (index + 1)), None
 
-    pooled, _ = jax.lax.scan(absorb, _trees.widen(_trees.zeros(pool_chunk.shapes)), jnp.arange(chunks, dtype=jnp.int32))
+    pooled, _ = jax.lax.scan(absorb, trees.widen(trees.zeros(pool_chunk.shapes)), jnp.arange(chunks, dtype=jnp.int32))
     if remainder:
         last = pool_block(problem, point(), xi, etas, chunks * chunk, remainder)
         pooled = merge(problem, pooled, last, remainder / etas.count)
-    return _trees.cast_like(pooled, pool_chunk.shapes)
+    return trees.cast_like(pooled, pool_chunk.shapes)
 
 
-def pool_block(problem: CSOProblem, x: Tree, xi: Tree, etas: Items, first: ArrayLike, size: int) -> Tree:
+def pool_block(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, first: ArrayLike, size: int) -> Tree:
     """The pooled value of `size` draws in a row."""
-    return _pool_stacked(problem, x, xi, _batching.map_items(etas.take, first + jnp.arange(size), size), size)
+    return _pool_stacked(problem, x, xi, batching.map_items(etas.take, first + jnp.arange(size), size), size)
 
 
 def merge(problem: CSOProblem, old: Tree, new: Tree, share: ArrayLike) -> Tree:
     """Two pooled values pooled, `new` with this share of the weight. The result has the dtypes of `old`."""
 
     def merge_leaf(old: jax.Array, new: jax.Array) -> jax.Array:
-        weight = jnp.asarray(share, _trees.wide_dtype(old.dtype))
+        weight = jnp.asarray(share, trees.wide_dtype(old.dtype))
         if problem.pool == "mean":
             return (old + weight * (new - old)).astype(old.dtype)
         return _log_mean_exp(jnp.stack([old + jnp.log(2 - 2 * weight), new + jnp.log(2 * weight)])).astype(old.dtype)
@@ -53,30 +54,30 @@ def merge(problem: CSOProblem, old: Tree, new: Tree, share: ArrayLike) -> Tree:
     return jax.tree.map(merge_leaf, old, new)
 
 
-def inner_chunk(problem: CSOProblem, x: Tree, xi: Tree, etas: Items, requested: int | None) -> int:
+def inner_chunk(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, requested: int | None) -> int:
     """How many inner draws to evaluate at once."""
     if etas.count <= min(_ALWAYS_AT_ONCE, requested or math.inf):
         return etas.count
     if problem.inner_mean is None or requested is not None:
-        return _batching.choose_chunk(functools.partial(problem.inner, x, xi), etas, etas.count, requested)
+        return batching.choose_chunk(functools.partial(problem.inner, x, xi), etas, etas.count, requested)
     # A batched form has costs that do not grow with the batch, and that chunks would only repeat.
     two, three = (
         Traced(functools.partial(pool_block, problem, x, xi, etas, size=size), jnp.int32(0)).footprint()
         for size in (2, 3)
     )
-    return min(etas.count, max(1, _hardware.limits().chunk_bytes // max(1, three - two)))
+    return min(etas.count, max(1, hardware.limits().chunk_bytes // max(1, three - two)))
 
 
 def _pool_stacked(problem: CSOProblem, x: Tree, xi: Tree, etas: Tree, count: int) -> Tree:
     if problem.inner_mean is not None:
         return jax.tree.map(jnp.asarray, problem.inner_mean(x, xi, etas))
-    values = _batching.map_items(functools.partial(problem.inner, x, xi), etas, count)
+    values = batching.map_items(functools.partial(problem.inner, x, xi), etas, count)
     return jax.tree.map(functools.partial(jnp.mean, axis=0) if problem.pool == "mean" else _log_mean_exp, values)
 
 
 def _log_mean_exp(values: jax.Array) -> jax.Array:
-    wide = _trees.widen(values)
+    wide = trees.widen(values)
     peak = jax.lax.stop_gradient(wide.max(axis=0))
     mean = jnp.exp(wide - jnp.where(jnp.isfinite(peak), peak, 0)).mean(axis=0)
     # Where every g is 0 the result is the peak, -inf, and must not send NaN back into a larger pool.
-    return (peak + jnp.log(_trees.nonzero(mean))).astype(jnp.result_type(values, 1.0))
+    return (peak + jnp.log(trees.nonzero(mean))).astype(jnp.result_type(values, 1.0))

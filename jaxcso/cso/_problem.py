@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from jaxcso import _checks
-from jaxcso._partition import Tree
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,20 +49,20 @@ class CSOProblem:
     has_aux: bool = False
 
     def __post_init__(self) -> None:
-        _checks.function("sample_outer", self.sample_outer, "key", optional=True)
-        _checks.function("sample_inner", self.sample_inner, "key", "xi", optional=self.sample_inner_batch is not None)
-        _checks.function("inner", self.inner, "x", "xi", "eta")
-        _checks.function("outer", self.outer, "x", "xi", "mean")
-        _checks.choice("pool", self.pool, ("mean", "logmeanexp"))
-        _checks.function("inner_mean", self.inner_mean, "x", "xi", "etas", optional=True)
-        _checks.function("sample_inner_batch", self.sample_inner_batch, "key", "xi", "m", optional=True)
+        checks.function("sample_outer", self.sample_outer, "key", optional=True)
+        checks.function("sample_inner", self.sample_inner, "key", "xi", optional=self.sample_inner_batch is not None)
+        checks.function("inner", self.inner, "x", "xi", "eta")
+        checks.function("outer", self.outer, "x", "xi", "mean")
+        checks.choice("pool", self.pool, ("mean", "logmeanexp"))
+        checks.function("inner_mean", self.inner_mean, "x", "xi", "etas", optional=True)
+        checks.function("sample_inner_batch", self.sample_inner_batch, "key", "xi", "m", optional=True)
 
 
 def check_problem(problem: Any, *, samples_outer: bool = True) -> None:
-    _checks.instance("problem", problem, CSOProblem, "a CSOProblem; a BilevelProblem takes pzobo, itd, aid and so on")
+    checks.instance("problem", problem, CSOProblem, "a CSOProblem; a BilevelProblem takes pzobo, itd, aid and so on")
     if samples_outer:
-        _checks.function("sample_outer", problem.sample_outer, "key")
+        checks.function("sample_outer", problem.sample_outer, "key")
 
 
 def outer_value(problem: CSOProblem, x: Tree, xi: Tree, mean: Tree) -> tuple[jax.Array, dict[str, Any]]:
-    return _checks.scalar_and_extras("outer", problem.outer(x, xi, mean), problem.has_aux)
+    return checks.scalar_and_extras("outer", problem.outer(x, xi, mean), problem.has_aux)

@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso import _checks
-from jaxcso._partition import Tree
-from jaxcso._tracing import is_traced
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree, is_traced
 from jaxcso.cso._problem import CSOProblem
 
 RowSampler = Callable[[jax.Array], jax.Array]
@@ -52,13 +51,13 @@ def _distinct_rows(rows: int, batch: int) -> RowSampler:
 
 
 def _checked_rows(sample_indices: RowSampler, rows: int, batch: int) -> RowSampler:
-    _checks.function("sample_indices", sample_indices, "key")
+    checks.function("sample_indices", sample_indices, "key")
 
     def draw(key: jax.Array) -> jax.Array:
         indices = jnp.asarray(sample_indices(key))
         if indices.shape != (batch,) or not jnp.issubdtype(indices.dtype, jnp.integer):
             raise ValueError(
-                f"sample_indices returned {_checks.describe(indices)}. Return outer_samples = {batch} integers."
+                f"sample_indices returned {checks.describe(indices)}. Return outer_samples = {batch} integers."
             )
         if not is_traced(indices) and (outside := [int(i) for i in np.asarray(indices) if not 0 <= i < rows]):
             raise ValueError(

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxcso import _checks, _trees
-from jaxcso._partition import Rest, Tree
-from jaxcso._protocol import Estimate, Estimator, Info, build_estimator, check_estimator, halves
+from jaxcso._backend.building import build_estimator
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.protocol import Estimate, Estimator, Info, check_estimator, halves
 from jaxcso.cso._bsgd import bsgd
 from jaxcso.cso._problem import CSOProblem
 
@@ -43,7 +44,7 @@ def spider(refresh: Estimator, update: Estimator, *, period: int) -> Estimator:
     References:
         Fang, Li, Lin and Zhang, SPIDER, NeurIPS 2018.
     """
-    period = _checks.count("period", period)
+    period = checks.count("period", period)
     for name, estimator in {"refresh": refresh, "update": update}.items():
         check_estimator(name, estimator)
         if estimator.stateful:
@@ -53,22 +54,22 @@ def spider(refresh: Estimator, update: Estimator, *, period: int) -> Estimator:
             )
     draw_update, apply_update = halves(update)
 
-    def init(x: Tree, rest: Rest) -> SpiderState:
-        return SpiderState(jnp.zeros((), jnp.int32), x, _trees.zeros(_trees.widen(x)))
+    def init(x: Tree, skeleton: Skeleton) -> SpiderState:
+        return SpiderState(jnp.zeros((), jnp.int32), x, trees.zeros(trees.widen(x)))
 
-    def apply(draws: tuple[jax.Array, Tree], x: Tree, rest: Rest, state: SpiderState) -> Estimate:
+    def apply(draws: tuple[jax.Array, Tree], x: Tree, skeleton: Skeleton, state: SpiderState) -> Estimate:
         key, shared = draws
 
         def floats(estimate: Estimate) -> tuple[Tree, Info]:
-            return _trees.widen((rest.select(estimate[0]), estimate[2]))
+            return trees.widen((skeleton.select(estimate[0]), estimate[2]))
 
         def restart() -> tuple[Tree, Info]:
-            return floats(refresh.estimate(key, rest.fill(x), refresh.init(rest.fill(x))))
+            return floats(refresh.estimate(key, skeleton.fill(x), refresh.init(skeleton.fill(x))))
 
         def recurse() -> tuple[Tree, Info]:
             (now, info), (before, _) = (
                 floats(apply_update(shared, point, update.init(point)))
-                for point in (rest.fill(x), rest.fill(state.previous))
+                for point in (skeleton.fill(x), skeleton.fill(state.previous))
             )
             return optax.tree.add(state.gradient, optax.tree.sub(now, before)), info
 
@@ -126,8 +127,8 @@ def bspiderboost(
         Hu, Zhang, Chen and He, NeurIPS 2020, appendix B.4.
     """
     m, refresh_samples = (
-        _checks.count("inner_samples", inner_samples),
-        _checks.count("refresh_samples", refresh_samples),
+        checks.count("inner_samples", inner_samples),
+        checks.count("refresh_samples", refresh_samples),
     )
     refresh, update = (
         bsgd(problem, inner_samples=m, outer_samples=n, chunk_size=chunk_size) for n in (refresh_samples, outer_samples)

@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxcso import _batching, _checks, _hardware, _trees
-from jaxcso._batching import Items
-from jaxcso._partition import Rest, Tree
-from jaxcso._protocol import Estimate, Estimator, Info, build_estimator
-from jaxcso._tracing import size_in_bytes, unfused
+from jaxcso._backend import batching, hardware
+from jaxcso._backend.batching import LazyStack
+from jaxcso._backend.building import build_estimator
+from jaxcso._backend.tracing import unfused
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.protocol import Estimate, Estimator, Info
+from jaxcso._core.trees import size_in_bytes
 from jaxcso.cso import _rows
 from jaxcso.cso._pooling import merge, pool
 from jaxcso.cso._problem import CSOProblem, check_problem, outer_value
@@ -116,25 +119,25 @@ def _tracker(
     chunk_size: int | None,
 ) -> Estimator:
     check_problem(problem, samples_outer=False)
-    points, rows = _checks.stacked("outer_points", outer_points)
-    m, batch = _checks.count("inner_samples", inner_samples), _checks.count("outer_samples", outer_samples)
-    rate_at, chunk_size = _checks.rate("rate", rate, at_most=1), _checks.optional_count("chunk_size", chunk_size)
+    points, rows = checks.stacked("outer_points", outer_points)
+    m, batch = checks.count("inner_samples", inner_samples), checks.count("outer_samples", outer_samples)
+    rate_at, chunk_size = checks.rate("rate", rate, at_most=1), checks.optional_count("chunk_size", chunk_size)
     draw_rows = _rows.row_sampler(sample_indices, rows, batch)
     corrects = name == "msvr"
 
-    def inner_means(x: Tree, rest: Rest, indices: jax.Array, key: jax.Array) -> Tree:
-        params = _trees.summed_wide(rest.fill(x))
+    def inner_means(x: Tree, skeleton: Skeleton, indices: jax.Array, key: jax.Array) -> Tree:
+        params = trees.summed_wide(skeleton.fill(x))
 
         def inner_mean(position: jax.Array) -> Tree:
-            xi = _trees.row(points, indices[position])
+            xi = trees.row(points, indices[position])
             etas = read_etas(problem, xi, draw_etas(problem, jax.random.fold_in(key, position), xi, m), m)
             return pool(problem, params(), xi, etas, chunk_size)
 
-        return _batching.collect(inner_mean, Items.computed(lambda position: position, indices.size), chunk_size)
+        return batching.collect(inner_mean, LazyStack.computed(lambda position: position, indices.size), chunk_size)
 
-    def init(x: Tree, rest: Rest) -> TrackerState:
-        one = jax.eval_shape(lambda: _trees.widen(inner_means(x, rest, jnp.zeros(1, jnp.int32), jax.random.key(0))))
-        _hardware.require_memory(rows * size_in_bytes(one), "The table", "Pass fewer outer_points, or use bsgd.")
+    def init(x: Tree, skeleton: Skeleton) -> TrackerState:
+        one = jax.eval_shape(lambda: trees.widen(inner_means(x, skeleton, jnp.zeros(1, jnp.int32), jax.random.key(0))))
+        hardware.require_memory(rows * size_in_bytes(one), "The table", "Pass fewer outer_points, or use bsgd.")
         table = jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape[1:]), leaf.dtype), one)
         return TrackerState(jnp.zeros((), jnp.int32), table, jnp.zeros(rows, bool), x if corrects else None)
 
@@ -142,7 +145,9 @@ def _tracker(
         row_key, fresh_key, first_key = jax.random.split(key, 3)
         return draw_rows(row_key), fresh_key, first_key
 
-    def apply(draws: tuple[jax.Array, jax.Array, jax.Array], x: Tree, rest: Rest, state: TrackerState) -> Estimate:
+    def apply(
+        draws: tuple[jax.Array, jax.Array, jax.Array], x: Tree, skeleton: Skeleton, state: TrackerState
+    ) -> Estimate:
         indices, fresh_key, first_key = draws
         # If these reads could run after the writes, XLA would copy both arrays at every step. So the writes take all
         # their values from here.
@@ -153,32 +158,32 @@ def _tracker(
         tracked = jax.lax.cond(
             seen.all(),
             lambda: stored,
-            lambda: _rows.select(seen, stored, _trees.widen(inner_means(x, rest, indices, first_key))),
+            lambda: _rows.select(seen, stored, trees.widen(inner_means(x, skeleton, indices, first_key))),
         )
-        fresh, pullback = jax.vjp(lambda x: inner_means(x, rest, indices, fresh_key), x)
+        fresh, pullback = jax.vjp(lambda x: inner_means(x, skeleton, indices, fresh_key), x)
 
         def outer_mean(x: Tree, means: Tree) -> tuple[jax.Array, Any]:
             xis = jax.tree.map(lambda leaf: leaf[indices], points)
-            pairs = Items.given((xis, _trees.cast_like(means, fresh)), batch)
-            params = _trees.summed_wide(rest.fill(x))
-            values = _batching.collect(lambda pair: outer_value(problem, params(), *pair), pairs, chunk_size)
-            return jax.tree.map(functools.partial(jnp.mean, axis=0), _trees.widen(values))
+            pairs = LazyStack.given((xis, trees.cast_like(means, fresh)), batch)
+            params = trees.summed_wide(skeleton.fill(x))
+            values = batching.collect(lambda pair: outer_value(problem, params(), *pair), pairs, chunk_size)
+            return jax.tree.map(functools.partial(jnp.mean, axis=0), trees.widen(values))
 
         (value, extras), (direct, cotangent) = jax.value_and_grad(outer_mean, (0, 1), has_aux=True)(x, tracked)
         if problem.pool == "logmeanexp":  # the Jacobian wanted is that of g, over u; `fresh` is log g
             cotangent = jax.tree.map(lambda c, new, old: c * jnp.exp(new - old), cotangent, fresh, tracked)
-        gradient = _trees.add_scaled(_trees.widen(direct), 1, pullback(_trees.cast_like(cotangent, fresh))[0])
+        gradient = trees.add_scaled(trees.widen(direct), 1, pullback(trees.cast_like(cotangent, fresh))[0])
 
         share = rate_at(state.step)
         updated = merge(problem, tracked, fresh, share)
         if corrects:
-            moved = optax.tree.sub(*_trees.widen((fresh, inner_means(state.previous, rest, indices, fresh_key))))
-            corrected = _trees.add_scaled(updated, (rows - batch) / (batch * (1 - share)) + 1 - share, moved)
+            moved = optax.tree.sub(*trees.widen((fresh, inner_means(state.previous, skeleton, indices, fresh_key))))
+            corrected = trees.add_scaled(updated, (rows - batch) / (batch * (1 - share)) + 1 - share, moved)
             updated = _rows.select(seen, corrected, updated)  # a new row was valued at this x, and has no lag
         if sample_indices is not None:
             updated = _rows.pool_repeats(problem, indices, updated)
             valid = ((indices >= 0) & (indices < rows)).all()
-            gradient, value = _trees.scale(jnp.where(valid, 1.0, jnp.nan), (gradient, value))
+            gradient, value = trees.scale(jnp.where(valid, 1.0, jnp.nan), (gradient, value))
             indices = jnp.where(valid, indices, rows)
         table, now_seen = jax.tree.map(
             lambda old, new: old.at[indices].set(new, mode="drop"), (state.table, state.seen), (updated, marks)

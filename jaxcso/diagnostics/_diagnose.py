@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcso import _checks
-from jaxcso._partition import Tree, split_parameters
-from jaxcso._protocol import Estimator, check_estimator
-from jaxcso._tracing import is_traced
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree, is_traced, split_parameters
+from jaxcso._core.protocol import Estimator, check_estimator
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.diagnostics._comparison import compare, estimator_warnings
@@ -64,9 +63,9 @@ def diagnose(
         >>> report.recommend(budget=1e6).estimator.name
         'jackknife'
     """
-    _checks.instance("problem", problem, CSOProblem | BilevelProblem | None, "a CSOProblem, a BilevelProblem or None")
-    named, key, (x, rest) = _by_name(estimators), _checks.key(key), split_parameters(x, "x")
-    repeats, warmup = _checks.count("repeats", repeats, least=_FEWEST_GROUPS), _checks.count("warmup", warmup, least=0)
+    checks.instance("problem", problem, CSOProblem | BilevelProblem | None, "a CSOProblem, a BilevelProblem or None")
+    named, key, (x, skeleton) = _by_name(estimators), checks.key(key), split_parameters(x, "x")
+    repeats, warmup = checks.count("repeats", repeats, least=_FEWEST_GROUPS), checks.count("warmup", warmup, least=0)
     if is_traced((x, key)):
         raise TypeError("x or key is traced, but diagnose times its work on the host. Call it outside jit and vmap.")
     has_levels = isinstance(problem, CSOProblem) and problem.sample_outer is not None
@@ -74,23 +73,25 @@ def diagnose(
         raise ValueError("estimators is empty, and only a CSOProblem with sample_outer needs none. Pass some.")
     if reference is None and not has_levels and not isinstance(problem, BilevelProblem):
         raise ValueError("reference is None, and without a problem to sample there is no default. Pass a gradient.")
-    truth = None if reference is None or isinstance(reference, Estimator) else given_gradient(reference, x, rest)
+    truth = None if reference is None or isinstance(reference, Estimator) else given_gradient(reference, x, skeleton)
     groups = min(GROUPS, repeats)
     ladder_key, reference_key, *keys = jax.random.split(key, 2 + len(named))
 
     def repeats_of(estimator: Estimator, key: jax.Array) -> Repeats:
-        return repeat(estimator, x, rest, key, groups, -(-repeats // groups), warmup)
+        return repeat(estimator, x, skeleton, key, groups, -(-repeats // groups), warmup)
 
     levels, warnings = None, []
     with np.errstate(invalid="ignore", over="ignore"):  # what is not finite gets a warning in the report
         if has_levels:
             assert isinstance(problem, CSOProblem)
-            points = -(-_checks.count("outer_samples", outer_samples, least=2 * GROUPS) // groups)
-            levels, limit = read_ladder(climb(problem, x, rest, ladder_key, groups, points, _top_level(inner_samples)))
+            points = -(-checks.count("outer_samples", outer_samples, least=2 * GROUPS) // groups)
+            levels, limit = read_ladder(
+                climb(problem, x, skeleton, ladder_key, groups, points, _top_level(inner_samples))
+            )
             warnings, truth = list(level_warnings(levels)), limit if reference is None else truth
         elif reference is None:
             assert isinstance(problem, BilevelProblem)
-            truth, warnings = solved_hypergradient(problem, x, rest)
+            truth, warnings = solved_hypergradient(problem, x, skeleton)
         if truth is None:
             assert isinstance(reference, Estimator)
             truth = repeats_of(reference, reference_key).measured.gradient
@@ -107,7 +108,7 @@ def diagnose(
 
 
 def _by_name(estimators: Any) -> dict[str, Estimator]:
-    _checks.instance("estimators", estimators, Mapping | list | tuple, "a dict of Estimators by name, or a list")
+    checks.instance("estimators", estimators, Mapping | list | tuple, "a dict of Estimators by name, or a list")
     pairs = estimators.items() if isinstance(estimators, Mapping) else [(repr(one), one) for one in estimators]
     named: dict[str, Estimator] = {}
     for name, estimator in pairs:
@@ -119,7 +120,7 @@ def _by_name(estimators: Any) -> dict[str, Estimator]:
 
 
 def _top_level(inner_samples: int) -> int:
-    size = _checks.count("inner_samples", inner_samples, least=4)
+    size = checks.count("inner_samples", inner_samples, least=4)
     level = size.bit_length() - 1
     if size != 2**level:
         raise ValueError(

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from jaxcso import _checks
+from jaxcso._core import checks
 from jaxcso.diagnostics._comparison import Comparison
 from jaxcso.diagnostics._levels import Levels, level_warnings
 from jaxcso.diagnostics._recommendation import Recommendation, recommend
@@ -50,7 +50,7 @@ class Diagnosis(Printable):
         """
         if self.levels is None:
             raise ValueError("recommend needs the levels of a CSOProblem. Pass diagnose one, with sample_outer.")
-        budget = _checks.positive("budget", budget)
+        budget = checks.positive("budget", budget)
         return recommend(self._problem, self.levels, budget, tuple(level_warnings(self.levels)))
 
     def plot(self) -> Any:

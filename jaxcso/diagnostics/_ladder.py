@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso import _batching, _hardware, _trees
-from jaxcso._batching import Items
-from jaxcso._partition import Rest, Tree
-from jaxcso._tracing import size_in_bytes
+from jaxcso._backend import batching, hardware
+from jaxcso._backend.batching import LazyStack
+from jaxcso._backend.program import Program
+from jaxcso._core import trees
+from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.trees import size_in_bytes
 from jaxcso.cso._pooling import merge
 from jaxcso.cso._problem import CSOProblem, outer_value
 from jaxcso.cso._sampling import draw_etas, read_etas
 from jaxcso.diagnostics._repeats import flatten, stack
-from jaxcso.running._compiling import Program
 
 
 @jax.tree_util.register_dataclass
@@ -34,33 +35,35 @@ class Ladder:
     magnitudes: Any  # of BSGD's estimate at the top level: group, outer point
 
 
-def climb(problem: CSOProblem, x: Tree, rest: Rest, key: jax.Array, groups: int, points: int, levels: int) -> Ladder:
+def climb(
+    problem: CSOProblem, x: Tree, skeleton: Skeleton, key: jax.Array, groups: int, points: int, levels: int
+) -> Ladder:
     """Each group has `points` outer points, with 2**levels inner draws each."""
     # A group's gradients are held on the device, and all groups' means on the host.
-    _hardware.require_memory(
-        3 * (levels + 1) * (points + 6 * groups) * size_in_bytes(_trees.widen(x)),
+    hardware.require_memory(
+        3 * (levels + 1) * (points + 6 * groups) * size_in_bytes(trees.widen(x)),
         "Measuring the levels",
         "Lower outer_samples and inner_samples, or pass problem=None with a reference.",
     )
 
-    def measure_group(arguments: tuple[Tree, Rest, jax.Array, jax.Array]) -> Ladder:
-        x, rest, key, group = arguments
+    def measure_group(arguments: tuple[Tree, Skeleton, jax.Array, jax.Array]) -> Ladder:
+        x, skeleton, key, group = arguments
         group_key = jax.random.fold_in(key, group)
 
         def at_point(index: jax.Array) -> jax.Array:
-            return _gradients(problem, x, rest, jax.random.fold_in(group_key, index), levels)
+            return _gradients(problem, x, skeleton, jax.random.fold_in(group_key, index), levels)
 
-        gradients = _batching.collect(at_point, Items.computed(lambda index: index, points))
+        gradients = batching.collect(at_point, LazyStack.computed(lambda index: index, points))
         pooled, plug_ins, differences = jnp.unstack(gradients, axis=1)
         spreads = jnp.stack([plug_ins, differences, plug_ins + differences]).var(axis=1).sum(axis=-1)
         magnitudes = jnp.linalg.norm(plug_ins[:, -1], axis=-1)
         return Ladder(pooled.mean(axis=0), plug_ins.mean(axis=0), differences.mean(axis=0), spreads, magnitudes)
 
-    program = Program(measure_group, (x, rest, key, np.int32(0)), None)
-    return stack([program((x, rest, key, np.int32(group))) for group in range(groups)])
+    program = Program(measure_group, (x, skeleton, key, np.int32(0)), None)
+    return stack([program((x, skeleton, key, np.int32(group))) for group in range(groups)])
 
 
-def _gradients(problem: CSOProblem, x: Tree, rest: Rest, key: jax.Array, levels: int) -> jax.Array:
+def _gradients(problem: CSOProblem, x: Tree, skeleton: Skeleton, key: jax.Array, levels: int) -> jax.Array:
     """One outer point's gradients, for each of the ladder's first three fields and each level."""
     assert problem.sample_outer is not None
     outer_key, inner_key = jax.random.split(key)
@@ -69,17 +72,15 @@ def _gradients(problem: CSOProblem, x: Tree, rest: Rest, key: jax.Array, levels:
 
     def block_values(floats: Tree) -> jax.Array:
         """The outer function at every single draw, then at every pooled pair, and so on up to the whole."""
-        x = rest.fill(floats)
-        blocks = [_batching.map_items(functools.partial(problem.inner, x, xi), etas, count)]
+        x = skeleton.fill(floats)
+        blocks = [batching.map_items(functools.partial(problem.inner, x, xi), etas, count)]
         # A count or a flag has a mean too.
         blocks[0] = jax.tree.map(lambda leaf: leaf.astype(jnp.result_type(leaf, 1.0)), blocks[0])
         for _ in range(levels):
             a, b = (jax.tree.map(functools.partial(_half, which), blocks[-1]) for which in (0, 1))
             blocks.append(merge(problem, a, b, 0.5))
         every = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *blocks)
-        return _trees.widen(
-            _batching.map_items(lambda mean: outer_value(problem, x, xi, mean)[0], every, 2 * count - 1)
-        )
+        return trees.widen(batching.map_items(lambda mean: outer_value(problem, x, xi, mean)[0], every, 2 * count - 1))
 
     values, pullback = jax.vjp(block_values, x)
     weights = jnp.asarray(_block_weights(levels), values.dtype)

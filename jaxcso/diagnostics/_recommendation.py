@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jaxcso._protocol import Estimator
+from jaxcso._core.protocol import Estimator
 from jaxcso.cso._bsgd import bsgd
 from jaxcso.cso._levels import jackknife, mlmc
 from jaxcso.cso._problem import CSOProblem

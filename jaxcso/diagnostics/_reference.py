@@ -6,28 +6,28 @@ import jax
 import numpy as np
 import optax
 
-from jaxcso import _checks
-from jaxcso._partition import Rest, Tree
+from jaxcso._backend.program import Program
+from jaxcso._core import checks
+from jaxcso._core.partition import Skeleton, Tree
 from jaxcso.bilevel._implicit import aid
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import BilevelProblem, InnerLoop
 from jaxcso.diagnostics._repeats import flatten
-from jaxcso.running._compiling import Program
 
 _SOLVER_STEPS = 500
 _TOLERANCE = 1e-3
 
 
-def given_gradient(reference: Tree, x: Tree, rest: Rest) -> np.ndarray:
+def given_gradient(reference: Tree, x: Tree, skeleton: Skeleton) -> np.ndarray:
     shapes = jax.tree.map(np.shape, x)
     try:
-        floats = rest.select(reference)
+        floats = skeleton.select(reference)
         fits = jax.tree.map(lambda leaf: np.asarray(leaf, float).shape, floats) == shapes
     except (TypeError, ValueError):
         fits = False
     if not fits:
         raise ValueError(
-            f"reference is {_checks.describe(reference)}, but x has shapes {shapes}. "
+            f"reference is {checks.describe(reference)}, but x has shapes {shapes}. "
             "Pass the true gradient at x, laid out like x, or an accurate Estimator."
         )
     gradient = np.asarray(flatten(floats), np.float64)
@@ -36,7 +36,7 @@ def given_gradient(reference: Tree, x: Tree, rest: Rest) -> np.ndarray:
     return gradient
 
 
-def solved_hypergradient(problem: BilevelProblem, x: Tree, rest: Rest) -> tuple[np.ndarray, list[str]]:
+def solved_hypergradient(problem: BilevelProblem, x: Tree, skeleton: Skeleton) -> tuple[np.ndarray, list[str]]:
     """Implicit differentiation with long solves, and a warning if they were not long enough."""
     if problem.inner_loss is None or problem.sample_inner is not None or problem.sample_outer is not None:
         raise ValueError(
@@ -45,13 +45,13 @@ def solved_hypergradient(problem: BilevelProblem, x: Tree, rest: Rest) -> tuple[
         )
     estimator = aid(problem, InnerLoop(optax.lbfgs(), _SOLVER_STEPS), steps=_SOLVER_STEPS)
 
-    def solve(arguments: tuple[Tree, Rest]) -> tuple[jax.Array, Any, jax.Array]:
-        x, rest = arguments
-        losses, y0 = Losses.at(problem, x, rest)
-        gradient, _, info = estimator.estimate(jax.random.key(0), rest.fill(x), estimator.init(rest.fill(x)))
-        return flatten(rest.select(gradient)), info, losses.inner_residual(x, y0, None)
+    def solve(arguments: tuple[Tree, Skeleton]) -> tuple[jax.Array, Any, jax.Array]:
+        x, skeleton = arguments
+        losses, y0 = Losses.at(problem, x, skeleton)
+        gradient, _, info = estimator.estimate(jax.random.key(0), skeleton.fill(x), estimator.init(skeleton.fill(x)))
+        return flatten(skeleton.select(gradient)), info, losses.inner_residual(x, y0, None)
 
-    gradient, info, first_residual = Program(solve, (x, rest), None)((x, rest))
+    gradient, info, first_residual = Program(solve, (x, skeleton), None)((x, skeleton))
     # A start that is already a solution leaves nothing to reduce.
     solved = info.inner_residual <= _TOLERANCE * max(first_residual, _TOLERANCE) and info.linear_residual <= _TOLERANCE
     warning = (

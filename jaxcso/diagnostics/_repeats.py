@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso import _trees
-from jaxcso._partition import Rest, Tree
-from jaxcso._protocol import Estimator
-from jaxcso.running._compiling import Program
+from jaxcso._backend.program import Program
+from jaxcso._core import trees
+from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.protocol import Estimator
 
 
 @jax.tree_util.register_dataclass
@@ -36,33 +36,35 @@ class Repeats:
 
 
 def flatten(floats: Tree) -> jax.Array:
-    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(_trees.widen(floats))])
+    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(trees.widen(floats))])
 
 
 def stack(rows: list[Tree]) -> Tree:
     return jax.tree.map(lambda *leaves: np.array(leaves, np.float64), *rows)
 
 
-def repeat(estimator: Estimator, x: Tree, rest: Rest, key: jax.Array, groups: int, steps: int, warmup: int) -> Repeats:
+def repeat(
+    estimator: Estimator, x: Tree, skeleton: Skeleton, key: jax.Array, groups: int, steps: int, warmup: int
+) -> Repeats:
     """Each group starts from `init`. A stateful estimator first makes `warmup` steps that do not count."""
-    warmup, start = warmup if estimator.stateful else 0, estimator.init(rest.fill(x))
+    warmup, start = warmup if estimator.stateful else 0, estimator.init(skeleton.fill(x))
 
-    def stretch(arguments: tuple[Tree, Rest, jax.Array, Any, jax.Array]) -> tuple[Any, Summary]:
-        x, rest, key, state, (group, first, stop) = arguments
+    def stretch(arguments: tuple[Tree, Skeleton, jax.Array, Any, jax.Array]) -> tuple[Any, Summary]:
+        x, skeleton, key, state, (group, first, stop) = arguments
         group_key = jax.random.fold_in(key, group)
 
         def step(index: jax.Array, carry: tuple[Any, Summary]) -> tuple[Any, Summary]:
-            gradient, state, info = estimator.estimate(jax.random.fold_in(group_key, index), rest.fill(x), carry[0])
-            return state, _include(carry[1], flatten(rest.select(gradient)), info.samples, index - first + 1)
+            gradient, state, info = estimator.estimate(jax.random.fold_in(group_key, index), skeleton.fill(x), carry[0])
+            return state, _include(carry[1], flatten(skeleton.select(gradient)), info.samples, index - first + 1)
 
         vector = jnp.zeros_like(flatten(x))
         zero = jnp.zeros((), vector.dtype)
         return jax.lax.fori_loop(first, stop, step, (state, Summary(vector, zero, vector, zero, zero)))
 
-    program = Program(stretch, (x, rest, key, start, np.zeros(3, np.int32)), None)
+    program = Program(stretch, (x, skeleton, key, start, np.zeros(3, np.int32)), None)
 
     def advance(state: Any, group: int, first: int, stop: int) -> tuple[Any, Summary]:
-        return jax.block_until_ready(program((x, rest, key, state, np.array([group, first, stop], np.int32))))
+        return jax.block_until_ready(program((x, skeleton, key, state, np.array([group, first, stop], np.int32))))
 
     advance(advance(start, 0, 0, 0)[0], 0, 0, 0)  # compiles off the clock, also if a returned state has other types
     measured, seconds, settling = [], [], []
@@ -85,7 +87,7 @@ def _include(summary: Summary, gradient: jax.Array, samples: Any, count: jax.Arr
     newest = Summary(
         gradient,
         jnp.sum(offset**2) * (count - 1) / count,
-        gradient / _trees.nonzero(_trees.norm(gradient)),
+        gradient / trees.nonzero(trees.norm(gradient)),
         samples,
         ~jnp.isfinite(gradient).all(),
     )

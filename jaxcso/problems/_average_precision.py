@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxcso import _checks, _trees
-from jaxcso._partition import Tree
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
 from jaxcso.cso._problem import CSOProblem
 
 
@@ -42,10 +42,10 @@ def average_precision(
         Qi, Luo, Xu, Ji and Yang, Stochastic Optimization of Areas Under Precision-Recall Curves with Provable
         Convergence, NeurIPS 2021.
     """
-    _checks.function("score", score, "params", "example")
-    _checks.function("surrogate", surrogate, "difference")
-    positives, positive_count = _checks.stacked("positives", positives)
-    negatives, negative_count = _checks.stacked("negatives", negatives)
+    checks.function("score", score, "params", "example")
+    checks.function("surrogate", surrogate, "difference")
+    positives, positive_count = checks.stacked("positives", positives)
+    negatives, negative_count = checks.stacked("negatives", negatives)
     shapes, negative_shapes = (jax.tree.map(lambda leaf: leaf.shape[1:], tree) for tree in (positives, negatives))
     if shapes != negative_shapes:
         raise ValueError(
@@ -53,11 +53,11 @@ def average_precision(
         )
 
     def sample_positive(key: jax.Array) -> Tree:
-        return _trees.row(positives, jax.random.randint(key, (), 0, positive_count))
+        return trees.row(positives, jax.random.randint(key, (), 0, positive_count))
 
     def sample_pair(key: jax.Array, anchor: Tree) -> tuple[Tree, Tree]:
         positive, negative = jax.random.randint(key, (2,), 0, jnp.array([positive_count, negative_count]))
-        return _trees.row(positives, positive), _trees.row(negatives, negative)
+        return trees.row(positives, positive), trees.row(negatives, negative)
 
     def outranks(params: Tree, anchor: Tree, pair: tuple[Tree, Tree]) -> jax.Array:
         if (given := jax.tree.map(jnp.shape, anchor)) != shapes:
@@ -65,7 +65,7 @@ def average_precision(
                 f"An outer point has shape {given}, but an example has shape {shapes}. "
                 "Pass positives itself as outer_points, not indices."
             )
-        own, *others = (_checks.scalar("score", score(params, example)) for example in (anchor, *pair))
+        own, *others = (checks.scalar("score", score(params, example)) for example in (anchor, *pair))
         return jnp.stack([surrogate(other - own) for other in others])
 
     def lost_precision(params: Tree, anchor: Tree, shares: jax.Array) -> jax.Array:

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxcso import _checks
-from jaxcso._partition import Tree, split
-from jaxcso._tracing import Traced
+from jaxcso._backend.tracing import Traced
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree, split
 from jaxcso.cso._problem import CSOProblem
 
 
@@ -53,9 +53,9 @@ def information_gain(
         Goda, Hironaka, Kitade and Foster, Unbiased MLMC Stochastic Gradient-Based Optimization of Bayesian Experimental
         Designs, SIAM Journal on Scientific Computing, 2022.
     """
-    _checks.function("log_likelihood", log_likelihood, "design", "theta", "outcome")
-    _checks.function("sample_prior", sample_prior, "key")
-    _checks.function("sample_outcome", sample_outcome, "key", "design", "theta")
+    checks.function("log_likelihood", log_likelihood, "design", "theta", "outcome")
+    checks.function("sample_prior", sample_prior, "key")
+    checks.function("sample_outcome", sample_outcome, "key", "design", "theta")
 
     def sample_outer(key: jax.Array) -> tuple[Tree, jax.Array]:
         prior_key, outcome_key = jax.random.split(key)
@@ -63,11 +63,11 @@ def information_gain(
 
     def log_likelihood_under(design: Tree, xi: tuple[Tree, jax.Array], theta: Tree) -> jax.Array:
         true_theta, key = xi
-        floats, rest = split(design)
+        floats, skeleton = split(design)
         outcome = sample_outcome(
-            key, rest.fill(jax.lax.stop_gradient(floats)) if score_function else design, true_theta
+            key, skeleton.fill(jax.lax.stop_gradient(floats)) if score_function else design, true_theta
         )
-        return _checks.scalar("log_likelihood", log_likelihood(design, theta, outcome))
+        return checks.scalar("log_likelihood", log_likelihood(design, theta, outcome))
 
     def lost_information(design: Tree, xi: tuple[Tree, jax.Array], log_evidence: jax.Array) -> jax.Array:
         true_theta, key = xi
@@ -89,10 +89,10 @@ def information_gain(
 
 def _require_derivative(simulate: Callable[[Tree], Tree], design: Tree) -> None:
     """Refuses an outcome that moves with the design in a way that differentiation cannot see."""
-    floats, rest = split(design)
+    floats, skeleton = split(design)
 
     def outcome(floats: Tree) -> Tree:
-        return simulate(rest.fill(floats))
+        return simulate(skeleton.fill(floats))
 
     moves = Traced(outcome, floats).dependencies()
     has_derivative = Traced(lambda tangent: jax.jvp(outcome, (floats,), (tangent,))[1], floats).dependencies()

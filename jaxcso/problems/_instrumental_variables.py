@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxcso import _checks
-from jaxcso._partition import Tree
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree
 from jaxcso.cso._problem import CSOProblem
 
 
@@ -47,16 +47,16 @@ def instrumental_variables(
     References:
         Hartford, Lewis, Leyton-Brown and Taddy, Deep IV: A Flexible Approach for Counterfactual Prediction, ICML 2017.
     """
-    _checks.function("model", model, "params", "treatment")
-    _checks.function("sample_observation", sample_observation, "key")
-    _checks.function("sample_treatment", sample_treatment, "key", "instrument", optional=sample_inner_batch is not None)
-    _checks.function("sample_inner_batch", sample_inner_batch, "key", "instrument", "m", optional=True)
+    checks.function("model", model, "params", "treatment")
+    checks.function("sample_observation", sample_observation, "key")
+    checks.function("sample_treatment", sample_treatment, "key", "instrument", optional=sample_inner_batch is not None)
+    checks.function("sample_inner_batch", sample_inner_batch, "key", "instrument", "m", optional=True)
 
     def sample_outer(key: jax.Array) -> tuple[Tree, Any]:
         observation = sample_observation(key)
         if not isinstance(observation, tuple | list) or len(observation) != 2:
             raise TypeError(
-                f"sample_observation returned {_checks.describe(observation)}. Return the pair (instrument, outcome)."
+                f"sample_observation returned {checks.describe(observation)}. Return the pair (instrument, outcome)."
             )
         return observation
 

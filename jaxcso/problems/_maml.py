@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
-from jaxcso import _batching, _checks, _trees
-from jaxcso._batching import Items
-from jaxcso._partition import Tree, split
+from jaxcso._backend import batching
+from jaxcso._backend.batching import LazyStack
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree, split
 from jaxcso.cso._problem import CSOProblem
 
 
@@ -51,28 +52,28 @@ def maml(
     References:
         Finn, Abbeel and Levine, Model-Agnostic Meta-Learning for Fast Adaptation of Deep Networks, ICML 2017.
     """
-    _checks.function("loss", loss, "params", "point")
-    _checks.function("sample_task", sample_task, "key")
-    _checks.function("sample_point", sample_point, "key", "task")
-    step_size, queries = _checks.positive("step_size", step_size), _checks.count("query_samples", query_samples)
+    checks.function("loss", loss, "params", "point")
+    checks.function("sample_task", sample_task, "key")
+    checks.function("sample_point", sample_point, "key", "task")
+    step_size, queries = checks.positive("step_size", step_size), checks.count("query_samples", query_samples)
 
     def mean_loss(params: Tree, points: Tree) -> tuple[jax.Array, dict[str, Any]]:
         count = jax.tree.leaves(points)[0].shape[0]
-        losses = _batching.map_items(
-            lambda point: _checks.scalar_and_extras("loss", loss(params, point), has_aux), points, count
+        losses = batching.map_items(
+            lambda point: checks.scalar_and_extras("loss", loss(params, point), has_aux), points, count
         )
         return jax.tree.map(lambda leaf: leaf.mean(axis=0), losses)
 
     def sample_outer(key: jax.Array) -> tuple[Tree, Tree]:
         task_key, query_key = jax.random.split(key)
         task = sample_task(task_key)
-        query = Items.computed(lambda index: sample_point(jax.random.fold_in(query_key, index), task), queries)
+        query = LazyStack.computed(lambda index: sample_point(jax.random.fold_in(query_key, index), task), queries)
         return task, query.stack()
 
     def adapt(params: Tree, xi: Tree, support: Tree) -> Tree:
-        w, rest = split(params)
-        gradient = jax.grad(lambda w: mean_loss(rest.fill(w), support)[0])(w)
-        return _trees.add_scaled(w, -step_size, jax.lax.stop_gradient(gradient) if first_order else gradient)
+        w, skeleton = split(params)
+        gradient = jax.grad(lambda w: mean_loss(skeleton.fill(w), support)[0])(w)
+        return trees.add_scaled(w, -step_size, jax.lax.stop_gradient(gradient) if first_order else gradient)
 
     def query_loss(params: Tree, xi: tuple[Tree, Tree], adapted: Tree) -> Any:
         value, extras = mean_loss(split(params)[1].fill(adapted), xi[1])

@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxcso import _checks
-from jaxcso._partition import Tree, is_float
-from jaxcso._tracing import is_traced
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree, is_float, is_traced
 from jaxcso.cso._problem import CSOProblem
 
 
@@ -49,21 +48,21 @@ def nested_cvar(
     References:
         Rockafellar and Uryasev, Optimization of Conditional Value-at-Risk, Journal of Risk, 2000.
     """
-    _checks.function("loss", loss, "params", "scenario", "outcome")
-    _checks.function("sample_scenario", sample_scenario, "key")
-    _checks.function("sample_outcome", sample_outcome, "key", "scenario", optional=sample_inner_batch is not None)
-    level = _checks.positive("level", level, or_zero=True, at_most=1)
+    checks.function("loss", loss, "params", "scenario", "outcome")
+    checks.function("sample_scenario", sample_scenario, "key")
+    checks.function("sample_outcome", sample_outcome, "key", "scenario", optional=sample_inner_batch is not None)
+    level = checks.positive("level", level, or_zero=True, at_most=1)
     if not is_traced(level) and level == 1:
         raise ValueError("level is 1, which leaves no scenario to average. Pass a level below 1, such as 0.95.")
-    width = None if smoothing is None else _checks.positive("smoothing", smoothing)
+    width = None if smoothing is None else checks.positive("smoothing", smoothing)
 
     def inner(x: Any, scenario: Tree, outcome: Tree) -> jax.Array:
         if not (isinstance(x, tuple | list) and len(x) == 2 and is_float(x[1]) and jnp.shape(x[1]) == ()):
             raise TypeError(
-                f"x is {_checks.describe(x)}, and nested_cvar needs the pair (params, threshold) with a scalar float "
+                f"x is {checks.describe(x)}, and nested_cvar needs the pair (params, threshold) with a scalar float "
                 "threshold. Start from (params, 0.0)."
             )
-        return _checks.scalar("loss", loss(x[0], scenario, outcome))
+        return checks.scalar("loss", loss(x[0], scenario, outcome))
 
     def outer(x: tuple[Tree, jax.Array], scenario: Tree, expected_loss: jax.Array) -> jax.Array:
         excess = expected_loss - x[1]

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxcso import _checks
-from jaxcso._partition import Tree
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree
 from jaxcso.cso._problem import CSOProblem
 
 
@@ -45,14 +45,14 @@ def sinkhorn_dro(
     References:
         Wang, Gao and Xie, Sinkhorn Distributionally Robust Optimization, 2021.
     """
-    _checks.function("loss", loss, "params", "point")
-    _checks.function("sample_point", sample_point, "key")
-    _checks.function("sample_nearby", sample_nearby, "key", "point")
-    temperature = _checks.positive("temperature", temperature)
+    checks.function("loss", loss, "params", "point")
+    checks.function("sample_point", sample_point, "key")
+    checks.function("sample_nearby", sample_nearby, "key", "point")
+    temperature = checks.positive("temperature", temperature)
     return CSOProblem(
         sample_outer=sample_point,
         sample_inner=sample_nearby,
-        inner=lambda params, point, nearby: _checks.scalar("loss", loss(params, nearby)) / temperature,
+        inner=lambda params, point, nearby: checks.scalar("loss", loss(params, nearby)) / temperature,
         outer=lambda params, point, log_mean: temperature * log_mean,
         pool="logmeanexp",
     )

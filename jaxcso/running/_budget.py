@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from jaxcso import _checks
-from jaxcso._protocol import Estimator
-from jaxcso._tracing import is_traced
+from jaxcso._core import checks
+from jaxcso._core.partition import is_traced
+from jaxcso._core.protocol import Estimator
 
 _STRETCH = 2**16
 
@@ -14,14 +14,14 @@ def steps_within(estimator: Estimator, budget: float) -> int:
     """The most steps whose expected draws add up to the budget or less."""
     if is_traced(budget):
         raise TypeError("budget fixes the number of steps, but got a traced value. Pass a Python number.")
-    left = _checks.positive("budget", budget)
+    left = checks.positive("budget", budget)
     if estimator.mean_samples is None:
         raise ValueError(
             f"budget needs the draws of a step, and {estimator!r} does not state them. "
             "Pass steps, or give the Estimator a mean_samples."
         )
     steps = 0
-    while steps <= _checks.LARGEST_COUNT:
+    while steps <= checks.LARGEST_COUNT:
         with jax.core.eval_context():
             costs = np.asarray(estimator.mean_samples(steps + np.arange(_STRETCH)), float)
         if not np.all(costs > 0):
@@ -36,4 +36,4 @@ def steps_within(estimator: Estimator, budget: float) -> int:
         left -= spent[-1]
     if steps == 0:
         raise ValueError(f"budget is {budget}, and the first step alone makes {costs.flat[0]:g} draws. Raise it.")
-    return _checks.count("The number of steps in this budget", steps)
+    return checks.count("The number of steps in this budget", steps)

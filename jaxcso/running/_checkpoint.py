@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxcso._protocol import plain_settings
+from jaxcso._core.protocol import plain_settings
 from jaxcso.running import _layout, _storage
 from jaxcso.running._compiling import Compiler
 from jaxcso.running._history import Spacing

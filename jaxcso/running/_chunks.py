@@ -12,8 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxcso._partition import Rest, Tree
-from jaxcso._tracing import is_traced
+from jaxcso._core.partition import Skeleton, Tree, is_traced
 from jaxcso.running._checkpoint import Checkpoints
 from jaxcso.running._compiling import Compiler
 from jaxcso.running._history import Spacing, check_can_extend, first_rows
@@ -29,7 +28,7 @@ _DEFAULT_SAVE_SECONDS = 60
 def run_in_chunks(
     compiler: Compiler,
     position: Position,
-    rest: Rest,
+    skeleton: Skeleton,
     key: jax.Array,
     steps: int,
     spacing: Spacing,
@@ -38,7 +37,7 @@ def run_in_chunks(
     checkpoint_every: int | None,
 ) -> Position:
     rows = min(_MOST_ROWS, 2 ** (spacing.rows(0, steps, final=True) - 1).bit_length())
-    example = (position.carry, rest, key, Span.of(0, 0, spacing.every, False))
+    example = (position.carry, skeleton, key, Span.of(0, 0, spacing.every, False))
     advance = compiler.advancer(example, rows, None)
     if is_traced((example, advance.data)):
         raise ValueError(
@@ -70,7 +69,7 @@ def run_in_chunks(
                 if checkpoint_every:
                     stop = min(stop, (start // checkpoint_every + 1) * checkpoint_every)
                 span = Span.of(start, stop, spacing.every, stop == steps)
-                carry, chosen, buffer, value = advance((reached[1], rest, key, span))
+                carry, chosen, buffer, value = advance((reached[1], skeleton, key, span))
                 piece = jax.tree.map(np.copy, first_rows(buffer, spacing.rows(start, stop, final=stop == steps)))
                 keep = len(piece["step"]) or not reached[3]
                 reached, now = (stop, carry, chosen, (*reached[3], piece) if keep else reached[3]), time.monotonic()
@@ -91,7 +90,7 @@ def run_in_chunks(
                 if stopping or (stop == steps and interrupt.is_set()):
                     raise KeyboardInterrupt
         except KeyboardInterrupt:
-            raise Interrupted(current().as_result(rest)) from None
+            raise Interrupted(current().as_result(skeleton)) from None
     return current()
 
 

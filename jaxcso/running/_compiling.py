@@ -1,4 +1,4 @@
-"""Compiles a loop once, with its closed-over data as arguments."""
+"""Compiles a loop once for each kind of call."""
 
 import collections
 import contextlib
@@ -9,41 +9,16 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh
 
-from jaxcso._partition import Rest, Static, Tree, is_key
-from jaxcso._protocol import Estimator
-from jaxcso._tracing import Traced, is_traced, size_in_bytes
-from jaxcso.running._cpu_rewrites import speed_up
+from jaxcso._backend.program import Program, on_device
+from jaxcso._core.partition import Skeleton, Static, Tree, is_traced
+from jaxcso._core.protocol import Estimator
 from jaxcso.running._loop import Carry, Loop, Span
 
-_LARGEST_EMBEDDED_BYTES = 1024  # XLA folds small constants to good effect, and takes very long over large ones
 _PROGRAMS_PER_ESTIMATOR = 16
 
-_cache: weakref.WeakKeyDictionary[Estimator, collections.OrderedDict[Hashable, "Program"]] = weakref.WeakKeyDictionary()
-
-
-class Program:
-    """A jitted function of one pytree."""
-
-    def __init__(self, function: Callable[[Tree], Tree], example: Tree, mesh: Mesh | None) -> None:
-        traced = Traced(lambda argument: _replicate(function(_replicate(argument, mesh)), mesh), example)
-        traced.closed = speed_up(traced.closed)
-        passed = [is_traced(value) or size_in_bytes(value) > _LARGEST_EMBEDDED_BYTES for value in traced.constants]
-        self.shapes = traced.shapes
-        self.data = [_on_device(value, mesh) for value, large in zip(traced.constants, passed, strict=True) if large]
-
-        def replay(data: list[jax.Array], argument: Tree) -> Tree:
-            values = iter(data)
-            return traced(
-                argument, [next(values) if large else c for c, large in zip(traced.constants, passed, strict=True)]
-            )
-
-        self.jitted = jax.jit(replay)
-
-    def __call__(self, argument: Tree) -> Tree:
-        return self.jitted(self.data, argument)
+_cache: weakref.WeakKeyDictionary[Estimator, collections.OrderedDict[Hashable, Program]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +48,10 @@ class Compiler:
                 programs.popitem(last=False)
         return program
 
-    def starter(self, x: Tree, rest: Rest) -> Program:
-        return self._program("start", lambda arguments: self.loop.start(*arguments), (x, rest))
+    def starter(self, x: Tree, skeleton: Skeleton) -> Program:
+        return self._program("start", lambda arguments: self.loop.start(*arguments), (x, skeleton))
 
-    def advancer(self, example: tuple[Carry, Rest, jax.Array, Span], rows: int, length: int | None) -> Program:
+    def advancer(self, example: tuple[Carry, Skeleton, jax.Array, Span], rows: int, length: int | None) -> Program:
         return self._program(
             ("advance", rows, length),
             lambda arguments: self.loop.advance(*arguments, rows=rows, length=length),
@@ -84,7 +59,7 @@ class Compiler:
         )
 
     def place(self, tree: Tree) -> Tree:
-        return jax.tree.map(lambda leaf: _on_device(leaf, self.mesh), tree)
+        return jax.tree.map(lambda leaf: on_device(leaf, self.mesh), tree)
 
 
 @contextlib.contextmanager
@@ -110,22 +85,3 @@ def _weakly(function: Any) -> Hashable:
     except TypeError:
         return Static(function)
     return reference
-
-
-def _replicate(tree: Tree, mesh: Mesh | None) -> Tree:
-    return tree if mesh is None else jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
-
-
-def _on_device(value: Any, mesh: Mesh | None) -> Any:
-    if is_traced(value) or (isinstance(value, jax.Array) and (mesh is None or len(value.sharding.device_set) > 1)):
-        return value
-    with jax.core.eval_context():
-        if mesh is None or not mesh.is_multi_process:
-            value = value if isinstance(value, jax.Array) else np.asarray(value)
-            return jax.device_put(value, mesh and NamedSharding(mesh, PartitionSpec()))
-        if is_key(value):
-            data = _on_device(jax.random.key_data(value), mesh)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
-        return jax.make_array_from_process_local_data(
-            NamedSharding(mesh, PartitionSpec()), np.asarray(value), value.shape
-        )

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso import _hardware
-from jaxcso._protocol import Info, merge_extras
-from jaxcso._tracing import is_traced, size_in_bytes
+from jaxcso._backend import hardware
+from jaxcso._core.partition import is_traced
+from jaxcso._core.protocol import Info, merge_extras
+from jaxcso._core.trees import size_in_bytes
 
 _MOST_ROWS = 1000
 
@@ -71,7 +72,7 @@ def check_can_extend(history: dict[str, Any] | None, row_shapes: dict[str, Any],
 
 
 def require_room(size: float) -> None:
-    _hardware.require_memory(size, "The history", "Raise record_every, or record less.")
+    hardware.require_memory(size, "The history", "Raise record_every, or record less.")
 
 
 def first_rows(buffer: dict[str, Any], count: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxcso._partition import Tree
+from jaxcso._core.partition import Tree
 
 
 def named_leaves(tree: Tree) -> dict[str, Any]:

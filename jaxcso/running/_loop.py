@@ -10,11 +10,13 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxcso import _batching, _checks, _hardware, _trees
-from jaxcso._optimizers import LINE_SEARCHES, contains, take_step
-from jaxcso._partition import Rest, Tree, strongly_typed
-from jaxcso._protocol import Estimator, Info, halves
-from jaxcso._tracing import Traced, size_in_bytes
+from jaxcso._backend import batching, hardware
+from jaxcso._backend.tracing import Traced
+from jaxcso._core import checks, trees
+from jaxcso._core.optimizers import LINE_SEARCHES, contains, take_step
+from jaxcso._core.partition import Skeleton, Tree, strongly_typed
+from jaxcso._core.protocol import Estimator, Info, halves
+from jaxcso._core.trees import size_in_bytes
 from jaxcso.running._history import make_row, require_room
 from jaxcso.running._outputs import OUTPUTS
 
@@ -31,7 +33,7 @@ class Carry:
     estimator_state: Any
     optimizer_state: Any
     output: Any
-    samples: _trees.Sum
+    samples: trees.Sum
     diverged_at: jax.Array
 
 
@@ -58,17 +60,17 @@ class Loop:
     weights: Callable[[Any], Any] | None
     evaluate: Callable[[Tree, Any], Any] | None
 
-    def start(self, x: Tree, rest: Rest) -> Carry:
+    def start(self, x: Tree, skeleton: Skeleton) -> Carry:
         optimizer_state = self.optimizer.init(x)
         if contains(optimizer_state, LINE_SEARCHES):
             raise ValueError(
                 "optimizer has a line search, which needs a deterministic objective, and an estimator's changes at "
                 "every step. Use it on jaxcso.saa(...), or pass an optimizer such as optax.adam."
             )
-        state, optimizer_state = jax.tree.map(strongly_typed, (self.estimator.init(rest.fill(x)), optimizer_state))
+        state, optimizer_state = jax.tree.map(strongly_typed, (self.estimator.init(skeleton.fill(x)), optimizer_state))
         kind = OUTPUTS[self.output]
         return Carry(
-            x, state, optimizer_state, kind and kind.start(x), _trees.Sum.starting_at(jnp.zeros(())), jnp.int32(-1)
+            x, state, optimizer_state, kind and kind.start(x), trees.Sum.starting_at(jnp.zeros(())), jnp.int32(-1)
         )
 
     def chosen_params(self, carry: Carry) -> Tree:
@@ -76,11 +78,11 @@ class Loop:
         if carry.output is None:
             return carry.params
         weighted = carry.output.weight.total > 0
-        chosen = _trees.cast_like(carry.output.params, carry.params)
+        chosen = trees.cast_like(carry.output.params, carry.params)
         return jax.tree.map(lambda a, b: jnp.where(weighted, a, b), chosen, carry.params)
 
     def advance(
-        self, carry: Carry, rest: Rest, key: jax.Array, span: Span, *, rows: int, length: int | None
+        self, carry: Carry, skeleton: Skeleton, key: jax.Array, span: Span, *, rows: int, length: int | None
     ) -> tuple[Carry, Tree, dict[str, Any], jax.Array]:
         """The new carry, the output, a buffer of `rows` history rows, and the last value.
 
@@ -88,8 +90,8 @@ class Loop:
         """
         draw = Traced(lambda step: self._draw(key, step), span.start)
         example = (carry, draw.shapes, span.start)
-        step = Traced(lambda arguments: self._step(rest, *arguments), example)
-        evaluate = Traced(lambda carry: self._evaluate(rest, carry), carry)
+        step = Traced(lambda arguments: self._step(skeleton, *arguments), example)
+        evaluate = Traced(lambda carry: self._evaluate(skeleton, carry), carry)
         block = _block_length(draw, key)
         # No count is negative, so `lax.div` and `lax.rem` do: `//` and `%` would compile kernels to mend the sign.
 
@@ -99,28 +101,28 @@ class Loop:
             end = begin + jnp.minimum(span.record_every - lax.rem(begin, span.record_every), stop - begin)
 
             def one_step(t: jax.Array, state: tuple[Carry, Info, jax.Array]) -> tuple[Carry, Info, jax.Array]:
-                carry, info = step((state[0], _trees.row(draws, t - first), t))
+                carry, info = step((state[0], trees.row(draws, t - first), t))
                 return carry, info, state[2] + jnp.asarray(info.samples, float)
 
             carry, info, samples = lax.fori_loop(begin, end, one_step, (carry, info, jnp.zeros(())))
             carry = dataclasses.replace(carry, samples=carry.samples.add(samples))
             due = (lax.rem(end, span.record_every) == 0) | ((end == span.stop) & span.final)
-            evaluated = self.evaluate and lax.cond(due, evaluate, lambda _: _trees.zeros(evaluate.shapes), carry)
+            evaluated = self.evaluate and lax.cond(due, evaluate, lambda _: trees.zeros(evaluate.shapes), carry)
             row = make_row(end, carry.samples.total - carry.samples.excess, info, evaluated)
             # A row that is not due yet is written too, and overwritten later: that is cheaper than a branch.
             slot = lax.div(end - 1, span.record_every) - lax.div(span.start, span.record_every)
-            buffer = _trees.with_row(buffer, slot, row)
+            buffer = trees.with_row(buffer, slot, row)
             return end, carry, info, buffer
 
         def make_block(_: Any, loop: tuple[Any, ...]) -> tuple[Any, ...]:
             # Blocks start at multiples of their length, so a resumed run repeats an unbroken one's arithmetic.
             first = loop[0] - lax.rem(loop[0], np.int32(block))
             stop = first + jnp.minimum(block, span.stop - first)
-            draws = _batching.map_items(draw, first + jnp.arange(block, dtype=jnp.int32), block)
+            draws = batching.map_items(draw, first + jnp.arange(block, dtype=jnp.int32), block)
             return lax.while_loop(lambda loop: loop[0] < stop, lambda loop: make_steps(loop, draws, first, stop), loop)
 
-        info = _trees.zeros(step.shapes[1])
-        row = make_row(span.start, carry.samples.total, info, _trees.zeros(evaluate.shapes))
+        info = trees.zeros(step.shapes[1])
+        row = make_row(span.start, carry.samples.total, info, trees.zeros(evaluate.shapes))
         require_room(rows * size_in_bytes(row))
         buffer = jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape), leaf.dtype), row)
         blocks = (span.stop - 1) // block - span.start // block + 1 if length is None else most_cells(length, block)
@@ -133,17 +135,17 @@ class Loop:
             return draws, None
         return draws, jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, _OUTPUT_STREAM), step))
 
-    def _step(self, rest: Rest, carry: Carry, drawn: tuple[Tree, Any], step: jax.Array) -> tuple[Carry, Info]:
+    def _step(self, skeleton: Skeleton, carry: Carry, drawn: tuple[Tree, Any], step: jax.Array) -> tuple[Carry, Info]:
         x, (draws, uniform) = carry.params, drawn
-        gradient, estimator_state, info = halves(self.estimator)[1](draws, rest.fill(x), carry.estimator_state)
-        gradient = rest.select(gradient)
+        gradient, estimator_state, info = halves(self.estimator)[1](draws, skeleton.fill(x), carry.estimator_state)
+        gradient = skeleton.select(gradient)
         _check_estimate(x, gradient, carry.estimator_state, estimator_state, info)
         moved, optimizer_state = take_step(self.optimizer, gradient, carry.optimizer_state, x, value=info.value)
 
         healthy = carry.diverged_at < 0
         output = carry.output and carry.output.add(x, jnp.where(healthy, self._weight(step), 0), uniform)
         # Only the parameters freeze. Freezing the states would batch their counters under vmap.
-        accepted = healthy & _trees.all_finite(moved)
+        accepted = healthy & trees.all_finite(moved)
         params = jax.tree.map(lambda new, old: jnp.where(accepted, new, old), moved, x)
         diverged_at = jnp.where(healthy & ~accepted, step, carry.diverged_at)
         carry = Carry(params, estimator_state, optimizer_state, output, carry.samples, diverged_at)
@@ -152,13 +154,13 @@ class Loop:
     def _weight(self, step: jax.Array) -> jax.Array:
         if self.weights is None:
             return jnp.ones(())
-        weight = _checks.scalar("weights", jnp.asarray(self.weights(step), float))
+        weight = checks.scalar("weights", jnp.asarray(self.weights(step), float))
         return jnp.where(weight >= 0, weight, jnp.nan)
 
-    def _evaluate(self, rest: Rest, carry: Carry) -> Tree:
+    def _evaluate(self, skeleton: Skeleton, carry: Carry) -> Tree:
         if self.evaluate is None:
             return None
-        return jax.tree.map(strongly_typed, self.evaluate(rest.fill(carry.params), carry.estimator_state))
+        return jax.tree.map(strongly_typed, self.evaluate(skeleton.fill(carry.params), carry.estimator_state))
 
 
 def most_cells(length: int, cell: int) -> int:
@@ -170,12 +172,12 @@ def _block_length(draw: Traced, key: jax.Array) -> int:
     # Other generators give other numbers under vmap, and a host callback must run once, at its own step.
     if draw.calls_host() or "threefry" not in str(jax.random.key_impl(key)):
         return 1
-    fitting = max(1, _hardware.limits().block_bytes // draw.footprint())
+    fitting = max(1, hardware.limits().block_bytes // draw.footprint())
     return min(_LONGEST_BLOCK, 2 ** (fitting.bit_length() - 1))
 
 
 def _check_estimate(x: Tree, gradient: Tree, state: Any, new_state: Any, info: Any) -> None:
-    _checks.instance("The third result of estimate", info, Info, "jaxcso.Info(value, samples)")
+    checks.instance("The third result of estimate", info, Info, "jaxcso.Info(value, samples)")
     shapes, gradient_shapes = jax.tree.map(jnp.shape, x), jax.tree.map(jnp.shape, gradient)
     if shapes != gradient_shapes:
         raise ValueError(f"estimate returned a gradient of shapes {gradient_shapes}. Return the shapes of x, {shapes}.")

@@ -5,19 +5,19 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxcso import _trees
-from jaxcso._partition import Tree
+from jaxcso._core import trees
+from jaxcso._core.partition import Tree
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Average:
-    weight: _trees.Sum
-    mean: _trees.Sum
+    weight: trees.Sum
+    mean: trees.Sum
 
     @classmethod
     def start(cls, x: Tree) -> "Average":
-        return cls(_trees.Sum.starting_at(jnp.zeros(())), _trees.Sum.starting_at(x))
+        return cls(trees.Sum.starting_at(jnp.zeros(())), trees.Sum.starting_at(x))
 
     def add(self, x: Tree, weight: jax.Array, uniform: None) -> "Average":
         total = self.weight.add(weight)
@@ -34,13 +34,13 @@ class Average:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Reservoir:
-    weight: _trees.Sum
+    weight: trees.Sum
     threshold: jax.Array
     params: Tree
 
     @classmethod
     def start(cls, x: Tree) -> "Reservoir":
-        return cls(_trees.Sum.starting_at(jnp.zeros(())), jnp.zeros(()), x)
+        return cls(trees.Sum.starting_at(jnp.zeros(())), jnp.zeros(()), x)
 
     def add(self, x: Tree, weight: jax.Array, uniform: jax.Array) -> "Reservoir":
         # A point chosen at total weight W lasts until W' with probability W/W'. Drawing that once avoids comparing a

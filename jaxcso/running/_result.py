@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxcso._partition import Rest, Tree
+from jaxcso._core.partition import Skeleton, Tree
 from jaxcso.running._history import Spacing, first_rows, join
 from jaxcso.running._loop import Carry
 
@@ -75,11 +75,11 @@ class Position:
         )
         return Position(stop, carry, chosen, *history)
 
-    def as_result(self, rest: Rest) -> Result:
+    def as_result(self, skeleton: Skeleton) -> Result:
         carry = self.carry
         return Result(
-            params=rest.fill(self.chosen),
-            last_params=rest.fill(carry.params),
+            params=skeleton.fill(self.chosen),
+            last_params=skeleton.fill(carry.params),
             history=jax.device_put(self.history),
             estimator_state=carry.estimator_state,
             optimizer_state=carry.optimizer_state,
@@ -91,7 +91,7 @@ class Position:
         )
 
     @classmethod
-    def of_result(cls, result: Result, rest: Rest) -> "Position":
+    def of_result(cls, result: Result, skeleton: Skeleton) -> "Position":
         states = (result.estimator_state, result.optimizer_state)
-        carry = Carry(rest.select(result.last_params), *states, result._output, result._samples, result.diverged_at)
-        return cls(result.steps, carry, rest.select(result.params), result.history, result._spacing)
+        carry = Carry(skeleton.select(result.last_params), *states, result._output, result._samples, result.diverged_at)
+        return cls(result.steps, carry, skeleton.select(result.params), result.history, result._spacing)

@@ -10,11 +10,10 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from jaxcso import _checks
-from jaxcso._optimizers import check_optimizer
-from jaxcso._partition import Rest, Tree, split, split_parameters
-from jaxcso._protocol import Estimator, check_estimator
-from jaxcso._tracing import is_traced
+from jaxcso._core import checks
+from jaxcso._core.optimizers import check_optimizer
+from jaxcso._core.partition import Skeleton, Tree, is_traced, split, split_parameters
+from jaxcso._core.protocol import Estimator, check_estimator
 from jaxcso.running import _layout
 from jaxcso.running._budget import steps_within
 from jaxcso.running._chunks import run_in_chunks
@@ -86,48 +85,48 @@ def run(
     loop = _checked_loop(estimator, optimizer, output, weights, evaluate)
     if (steps is None) == (budget is None):
         raise TypeError(f"run got steps={steps} and budget={budget}. Pass exactly one of them.")
-    steps = _checks.count("steps", steps) if budget is None else steps_within(estimator, budget)
-    spacing = Spacing.choose(_checks.optional_count("record_every", record_every), steps)
-    checkpoint_every = _checks.optional_count("checkpoint_every", checkpoint_every)
-    _checks.instance("checkpoint", checkpoint, str | os.PathLike | None, "the path of a folder")
+    steps = checks.count("steps", steps) if budget is None else steps_within(estimator, budget)
+    spacing = Spacing.choose(checks.optional_count("record_every", record_every), steps)
+    checkpoint_every = checks.optional_count("checkpoint_every", checkpoint_every)
+    checks.instance("checkpoint", checkpoint, str | os.PathLike | None, "the path of a folder")
     if checkpoint is None and checkpoint_every is not None:
         raise ValueError(f"checkpoint_every is {checkpoint_every}, but checkpoint is None. Pass a folder to save to.")
-    _checks.instance("resume", resume, Result | None, "the result of an earlier run")
-    _checks.instance("mesh", mesh, Mesh | None, 'a mesh, such as jax.make_mesh((jax.device_count(),), ("devices",))')
-    key, (x, given_rest) = _checks.key(key), split_parameters(x0, "x0")
+    checks.instance("resume", resume, Result | None, "the result of an earlier run")
+    checks.instance("mesh", mesh, Mesh | None, 'a mesh, such as jax.make_mesh((jax.device_count(),), ("devices",))')
+    key, (x, given_skeleton) = checks.key(key), split_parameters(x0, "x0")
 
     with using_mesh(mesh) as mesh:
         compiler = Compiler(loop, mesh)
-        key, x, rest = compiler.place((key, x, given_rest))
+        key, x, skeleton = compiler.place((key, x, given_skeleton))
         if resume is None:
-            position = Position(0, compiler.starter(x, rest)((x, rest)), x, None, spacing)
+            position = Position(0, compiler.starter(x, skeleton)((x, skeleton)), x, None, spacing)
         else:
-            position = _resumed(compiler, resume, x, rest, steps)
+            position = _resumed(compiler, resume, x, skeleton, steps)
         if progress or checkpoint is not None:
             position = run_in_chunks(
-                compiler, position, rest, key, steps, spacing, progress, checkpoint, checkpoint_every
+                compiler, position, skeleton, key, steps, spacing, progress, checkpoint, checkpoint_every
             )
         elif position.steps < steps:
-            position = _run_at_once(compiler, position, rest, key, steps, spacing)
+            position = _run_at_once(compiler, position, skeleton, key, steps, spacing)
     _warn_of_failure(position)
-    return position.as_result(given_rest)  # placing it would narrow a 64-bit integer
+    return position.as_result(given_skeleton)  # placing it would narrow a 64-bit integer
 
 
 def _checked_loop(estimator: Any, optimizer: Any, output: str, weights: Any, evaluate: Any) -> Loop:
     check_estimator("estimator", estimator)
     check_optimizer("optimizer", optimizer)
-    _checks.choice("output", output, OUTPUTS)
-    _checks.function("weights", weights, "count", optional=True)
-    _checks.function("evaluate", evaluate, "x", "estimator_state", optional=True)
+    checks.choice("output", output, OUTPUTS)
+    checks.function("weights", weights, "count", optional=True)
+    checks.function("evaluate", evaluate, "x", "estimator_state", optional=True)
     if weights is not None and output == "last":
         raise ValueError('weights were given with output="last", which ignores them. Pass "average" or "random".')
     return Loop(estimator, optimizer, output, weights, evaluate)
 
 
-def _resumed(compiler: Compiler, result: Result, x: Tree, rest: Rest, steps: int) -> Position:
+def _resumed(compiler: Compiler, result: Result, x: Tree, skeleton: Skeleton, steps: int) -> Position:
     if steps < result.steps:
         raise ValueError(f"steps is {steps}, and resume has made {result.steps}. Pass the number of steps in all.")
-    fresh = compiler.starter(x, rest).shapes
+    fresh = compiler.starter(x, skeleton).shapes
     position = Position.of_result(result, split(result.last_params)[1])
     if difference := _layout.differences(_layout.layout(position.carry), _layout.layout(fresh)):
         raise ValueError(
@@ -138,10 +137,10 @@ def _resumed(compiler: Compiler, result: Result, x: Tree, rest: Rest, steps: int
 
 
 def _run_at_once(
-    compiler: Compiler, position: Position, rest: Rest, key: jax.Array, steps: int, spacing: Spacing
+    compiler: Compiler, position: Position, skeleton: Skeleton, key: jax.Array, steps: int, spacing: Spacing
 ) -> Position:
     length = steps - position.steps
-    arguments = (position.carry, rest, key, Span.of(position.steps, steps, spacing.every, True))
+    arguments = (position.carry, skeleton, key, Span.of(position.steps, steps, spacing.every, True))
     rows = most_cells(length, spacing.every)
     advance = compiler.advancer(arguments, rows, length)
     check_can_extend(position.history, advance.shapes[2], rows)

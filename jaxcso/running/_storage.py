@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._partition import is_key
+from jaxcso._core.partition import is_key
 
 FORMAT_VERSION = 1
 _ORBAX_NOTE = "commit_success.txt"  # holds only the path it was written to

@@ -5,8 +5,8 @@ import pytest
 from sklearn.metrics import average_precision_score
 
 import jaxcso
+from jaxcso._backend.program import Program
 from jaxcso.problems import average_precision
-from jaxcso.running._compiling import Program
 
 RANDOM = np.random.default_rng(0)
 POSITIVES = (0.5 + RANDOM.normal(size=(6, 2))).astype(np.float32)

@@ -1,7 +1,7 @@
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from jaxcso.running._cpu_rewrites import speed_up
+from jaxcso._backend.cpu_rewrites import speed_up
 
 
 def run_both(function, *arguments):

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxcso
-from jaxcso import _trees
+from jaxcso._core import trees
 from tests.support import KEY, assert_close, assert_mean, descent, lower_bound, quadratic
 
 BSGD = jaxcso.bsgd(lower_bound(), inner_samples=3, outer_samples=2)
@@ -199,9 +199,9 @@ def test_divergence_freezes_the_parameters_and_the_output_but_not_the_states():
 @pytest.mark.parametrize("leaf", range(3))
 def test_one_bad_entry_in_any_leaf_is_not_finite(leaf):
     tree = [np.ones(2), np.ones((2, 1)), np.ones(2)]
-    assert _trees.all_finite(tree)
+    assert trees.all_finite(tree)
     tree[leaf][-1] = np.inf
-    assert not _trees.all_finite(tree)
+    assert not trees.all_finite(tree)
 
 
 def test_under_vmap_the_other_runs_are_untouched():

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._partition import Tree, is_array, is_key
+from jaxcso._core.partition import Tree, is_array, is_key
 
 LARGEST_COUNT = 2**31 - 1  # counters and key indices are 32-bit
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso import _checks, _trees
-from jaxcso._optimizers import take_step
-from jaxcso._partition import Tree, split_parameters
+from jaxcso._core import checks, trees
+from jaxcso._core.optimizers import take_step
+from jaxcso._core.partition import Tree, split_parameters
 
 
 def moreau_stationarity(
@@ -41,20 +41,20 @@ def moreau_stationarity(
     References:
         Davis and Drusvyatskiy, Stochastic Model-Based Minimization of Weakly Convex Functions, 2019.
     """
-    _checks.function("objective", objective, "x")
-    _checks.function("projection", projection, "params", optional=True)
-    mu, steps = _checks.positive("weak_convexity", weak_convexity), _checks.count("steps", steps)
-    centre, rest = split_parameters(x, "x")
-    centre, feasible = _trees.widen(centre), projection or (lambda z: z)
+    checks.function("objective", objective, "x")
+    checks.function("projection", projection, "params", optional=True)
+    mu, steps = checks.positive("weak_convexity", weak_convexity), checks.count("steps", steps)
+    centre, skeleton = split_parameters(x, "x")
+    centre, feasible = trees.widen(centre), projection or (lambda z: z)
 
     def proximal(z: Tree) -> jax.Array:
         offset = optax.tree.sub(z, centre)
-        return _checks.scalar("objective", objective(rest.fill(z))) + mu * _trees.dot(offset, offset)
+        return checks.scalar("objective", objective(skeleton.fill(z))) + mu * trees.dot(offset, offset)
 
     smooth = feasible(_lbfgs(proximal, centre, -(-steps // 10)))
     rough = _subgradient(proximal, feasible(centre), feasible, mu, steps)
     nearest = optax.tree.where(proximal(smooth) <= proximal(rough), smooth, rough)
-    return 2 * mu * _trees.norm(optax.tree.sub(nearest, centre))
+    return 2 * mu * trees.norm(optax.tree.sub(nearest, centre))
 
 
 def _lbfgs(function: Callable[[Tree], jax.Array], start: Tree, steps: int) -> Tree:
@@ -70,13 +70,13 @@ def _lbfgs(function: Callable[[Tree], jax.Array], start: Tree, steps: int) -> Tr
 def _subgradient(
     function: Callable[[Tree], jax.Array], start: Tree, feasible: Callable[[Tree], Tree], mu: float, steps: int
 ) -> Tree:
-    radius = _trees.norm(jax.grad(function)(start)) / mu  # the minimiser is no further than this
+    radius = trees.norm(jax.grad(function)(start)) / mu  # the minimiser is no further than this
 
     def step(t: jax.Array, loop: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
         z, average = loop
         gradient = jax.grad(function)(z)
-        length = jnp.minimum(2 / (mu * (t + 2)), radius / _trees.nonzero(_trees.norm(gradient)) / (t + 1))
-        z = feasible(_trees.add_scaled(z, -length, gradient))
-        return z, _trees.add_scaled(average, 4 / (t + 4), optax.tree.sub(z, average))
+        length = jnp.minimum(2 / (mu * (t + 2)), radius / trees.nonzero(trees.norm(gradient)) / (t + 1))
+        z = feasible(trees.add_scaled(z, -length, gradient))
+        return z, trees.add_scaled(average, 4 / (t + 4), optax.tree.sub(z, average))
 
     return jax.lax.fori_loop(0, steps, step, (start, start))[1]

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxcso import _hardware, _mesh, _trees
-from jaxcso._partition import Tree
-from jaxcso._tracing import Traced, size_in_bytes
+from jaxcso._backend import hardware, mesh
+from jaxcso._backend.tracing import Traced
+from jaxcso._core import trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.trees import size_in_bytes
 
 Sampler = Callable[[jax.Array], Tree]
 
@@ -27,39 +29,39 @@ class Draws:
 
 def draw_many(sample: Sampler, key: jax.Array, count: int, *, for_mesh: bool = False) -> Draws:
     """`count` samples. With `for_mesh`, each device of a mesh is left to make its own share."""
-    if for_mesh and count > 1 and _mesh.free_axes():
+    if for_mesh and count > 1 and mesh.free_axes():
         return Draws(key, None)
     traced = Traced(sample, key)
-    if count > 1 and count * traced.footprint() > _hardware.limits().held_bytes:
+    if count > 1 and count * traced.footprint() > hardware.limits().held_bytes:
         return Draws(key, None)
     return Draws(None, map_items(lambda index: traced(jax.random.fold_in(key, index)), jnp.arange(count), count))
 
 
 @dataclasses.dataclass(frozen=True)
-class Items:
-    """A sequence of like-shaped trees, read by a traced index."""
+class LazyStack:
+    """Like-shaped trees that may not exist yet: take one by a traced index, or stack them all."""
 
     count: int
     take: Callable[[ArrayLike], Tree]
     stack: Callable[[], Tree]
 
     @classmethod
-    def given(cls, stacked: Tree, count: int) -> "Items":
-        return cls(count, functools.partial(_trees.row, stacked), lambda: stacked)
+    def given(cls, stacked: Tree, count: int) -> "LazyStack":
+        return cls(count, functools.partial(trees.row, stacked), lambda: stacked)
 
     @classmethod
-    def computed(cls, take: Callable[[Any], Tree], count: int) -> "Items":
+    def computed(cls, take: Callable[[Any], Tree], count: int) -> "LazyStack":
         return cls(count, take, lambda: map_items(take, jnp.arange(count), count))
 
     @classmethod
-    def drawn(cls, sample: Sampler, draws: Draws, count: int) -> "Items":
+    def drawn(cls, sample: Sampler, draws: Draws, count: int) -> "LazyStack":
         key = draws.key
         if key is None:
             return cls.given(draws.values, count)
         return cls.computed(lambda index: sample(jax.random.fold_in(key, index)), count)
 
-    def section(self, start: int, count: int) -> "Items":
-        return Items(
+    def section(self, start: int, count: int) -> "LazyStack":
+        return LazyStack(
             count,
             lambda index: self.take(start + index),
             lambda: jax.tree.map(lambda leaf: leaf[start : start + count], self.stack()),
@@ -68,16 +70,16 @@ class Items:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Worst:
+class Maximum:
     """Marks a result of which the largest is wanted, not the mean."""
 
     value: Tree
 
 
-def mean(function: Callable[[Tree], Tree], items: Items, chunk_size: int | None = None) -> Tree:
+def mean(function: Callable[[Tree], Tree], items: LazyStack, chunk_size: int | None = None) -> Tree:
     """The mean of a function over items, in float32 or wider. Reverse mode keeps one chunk's values at a time."""
     if items.count == 1:
-        return _trees.widen(function(items.take(0)))
+        return trees.widen(function(items.take(0)))
 
     def chunk_sum(chunk: Tree, included: jax.Array) -> Tree:
         return _masked_sum(map_items(function, chunk, included.size), included)
@@ -86,31 +88,31 @@ def mean(function: Callable[[Tree], Tree], items: Items, chunk_size: int | None 
 
 
 def mean_gradient(
-    loss: Callable[[Tree, Tree], tuple[jax.Array, Tree]], x: Tree, items: Items, chunk_size: int | None = None
+    loss: Callable[[Tree, Tree], tuple[jax.Array, Tree]], x: Tree, items: LazyStack, chunk_size: int | None = None
 ) -> tuple[Tree, Tree]:
     """The gradient in x of the mean of loss(x, item)[0], and the mean of loss(x, item)[1]."""
     if items.count == 1:
-        return _trees.widen(jax.grad(loss, has_aux=True)(x, items.take(0)))
+        return trees.widen(jax.grad(loss, has_aux=True)(x, items.take(0)))
 
     def chunk_sum(chunk: Tree, included: jax.Array) -> Tree:
         def total(x: Tree) -> Tree:
             return _masked_sum(map_items(functools.partial(loss, x), chunk, included.size), included)
 
         # The gradient of the sum, not a sum of gradients: no array has one copy of x for each item.
-        return _trees.widen(jax.grad(total, has_aux=True)(x))
+        return trees.widen(jax.grad(total, has_aux=True)(x))
 
     return _add_chunks(chunk_sum, functools.partial(loss, x), items, chunk_size)
 
 
-def collect(function: Callable[[Tree], Tree], items: Items, chunk_size: int | None = None) -> Tree:
+def collect(function: Callable[[Tree], Tree], items: LazyStack, chunk_size: int | None = None) -> Tree:
     """The function's results, stacked. Reverse mode keeps one chunk's values at a time."""
     chunk = choose_chunk(function, items, items.count, chunk_size)
     if chunk == items.count:
-        return map_items(function, _mesh.shard_rows(items.stack()), items.count)
+        return map_items(function, mesh.shard_rows(items.stack()), items.count)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def map_chunk(indices: jax.Array) -> Tree:
-        return map_items(lambda index: function(items.take(index)), _mesh.shard_rows(indices), chunk)
+        return map_items(lambda index: function(items.take(index)), mesh.shard_rows(indices), chunk)
 
     padded = jnp.minimum(jnp.arange(-(-items.count // chunk) * chunk), items.count - 1)
     results = jax.lax.map(map_chunk, padded.reshape(-1, chunk))
@@ -134,15 +136,15 @@ def map_items(function: Callable[[Tree], Tree], stacked: Tree, count: int) -> Tr
     return jax.tree.unflatten(result_structures[0], results)
 
 
-def choose_chunk(function: Callable[[Tree], Tree], items: Items, count: int, requested: int | None) -> int:
+def choose_chunk(function: Callable[[Tree], Tree], items: LazyStack, count: int, requested: int | None) -> int:
     """How many of `count` items to put under one `vmap`."""
     traced = Traced(lambda index: function(items.take(index)), jnp.int32(0))
     if requested is not None:
         chunk = min(requested, count)
         widest = max((size_in_bytes([v.aval for v in op.equation.outvars]) for op in traced.operations()), default=0)
-        _hardware.require_memory(chunk * widest, f"A chunk of {chunk:,}", "Lower chunk_size, or leave it out.")
+        hardware.require_memory(chunk * widest, f"A chunk of {chunk:,}", "Lower chunk_size, or leave it out.")
         return chunk
-    limits = _hardware.limits()
+    limits = hardware.limits()
     if traced.has_varying_kernel() and not limits.grouped_convolutions:
         return 1
     chunks = -(-count // max(1, limits.chunk_bytes // traced.footprint()))
@@ -150,9 +152,12 @@ def choose_chunk(function: Callable[[Tree], Tree], items: Items, count: int, req
 
 
 def _add_chunks(
-    chunk_sum: Callable[[Tree, jax.Array], Tree], function: Callable[[Tree], Tree], items: Items, requested: int | None
+    chunk_sum: Callable[[Tree, jax.Array], Tree],
+    function: Callable[[Tree], Tree],
+    items: LazyStack,
+    requested: int | None,
 ) -> Tree:
-    count, devices = items.count, _mesh.device_count()
+    count, devices = items.count, mesh.device_count()
     share = -(-count // devices)
     chunk = choose_chunk(function, items, share, requested)
     if chunk == count and devices == 1:
@@ -169,7 +174,7 @@ def _add_chunks(
         if chunk == share:
             return add_chunk(jnp.int32(0))
         traced = Traced(add_chunk, jnp.int32(0))
-        start = _by_kind(_trees.Sum.starting_at, lambda worst: worst - jnp.inf, _trees.zeros(traced.shapes))
+        start = _by_kind(trees.Sum.starting_at, lambda worst: worst - jnp.inf, trees.zeros(traced.shapes))
 
         def step(totals: Tree, first: jax.Array) -> tuple[Tree, None]:
             terms = jax.checkpoint(lambda first: traced(first), prevent_cse=False)(first)
@@ -178,22 +183,22 @@ def _add_chunks(
         totals, _ = jax.lax.scan(step, start, jnp.arange(0, share, chunk, dtype=jnp.int32))
         return _by_kind(lambda _, total: total.total, lambda _, worst: worst, traced.shapes, totals)
 
-    totals = add_share(0) if devices == 1 else _masked_sum(_mesh.on_each_device(add_share), jnp.ones(devices, bool))
+    totals = add_share(0) if devices == 1 else _masked_sum(mesh.on_each_device(add_share), jnp.ones(devices, bool))
     return _finish(totals, count)
 
 
 def _by_kind(on_sum: Callable[..., Any], on_worst: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    def apply(leaf: Any, *rest: Any) -> Any:
-        return jax.tree.map(on_worst, leaf, *rest) if isinstance(leaf, Worst) else on_sum(leaf, *rest)
+    def apply(leaf: Any, *others: Any) -> Any:
+        return jax.tree.map(on_worst, leaf, *others) if isinstance(leaf, Maximum) else on_sum(leaf, *others)
 
-    return jax.tree.map(apply, tree, *others, is_leaf=lambda node: isinstance(node, Worst))
+    return jax.tree.map(apply, tree, *others, is_leaf=lambda node: isinstance(node, Maximum))
 
 
 def _masked_sum(stacked: Tree, included: jax.Array) -> Tree:
     def add(leaf: jax.Array) -> jax.Array:
         return jnp.where(included.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, 0).sum(axis=0)
 
-    return _by_kind(add, lambda worst: worst.max(axis=0), _trees.widen(stacked))
+    return _by_kind(add, lambda worst: worst.max(axis=0), trees.widen(stacked))
 
 
 def _finish(totals: Tree, count: int) -> Tree:

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxcso._tracing import unfused
-from jaxcso.running import _outer_products, _threefry
+from jaxcso._backend import outer_products, threefry
+from jaxcso._backend.tracing import unfused
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "remat2": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _FEWEST_TO_FLATTEN = 512
@@ -32,7 +32,7 @@ def _rewrite(jaxpr: Any, done: dict[int, Any]) -> Any:
         if getattr(jaxpr, "jaxpr", jaxpr) is not jaxpr:
             done[id(jaxpr)] = jaxpr.replace(jaxpr=_rewrite(jaxpr.jaxpr, done))
         else:
-            pairs = zip(jaxpr.eqns, _outer_products.cheaper_sums(jaxpr.eqns), strict=True)
+            pairs = zip(jaxpr.eqns, outer_products.cheaper_sums(jaxpr.eqns), strict=True)
             equations = [_as_chains(old, chains) if chains else _rewrite_equation(old, done) for old, chains in pairs]
             done[id(jaxpr)] = jaxpr.replace(eqns=equations)
     return done[id(jaxpr)]
@@ -46,16 +46,16 @@ def _rewrite_equation(equation: Any, done: dict[int, Any]) -> Any:
         return _computed_by(_flat_erf_inv, equation)
     if name == "conv_general_dilated":
         return _computed_by(_channels_last_convolution, equation, **params)
-    if name in _threefry.RULES and _is_plain_threefry(equation.invars[0].aval, params):
+    if name in threefry.RULES and _is_plain_threefry(equation.invars[0].aval, params):
         settings = {key: params[key] for key in ("shape", "bit_width") if key in params}
-        return _computed_by(_threefry.RULES[name], equation, **settings)
+        return _computed_by(threefry.RULES[name], equation, **settings)
     return equation
 
 
-def _as_chains(equation: Any, chains: list[_outer_products.Chain]) -> Any:
+def _as_chains(equation: Any, chains: list[outer_products.Chain]) -> Any:
     atoms = [atom for chain in chains for atom in chain.atoms]
     orders = tuple((chain.order, len(chain.atoms)) for chain in chains)
-    return _computed_by(_outer_products.add_chains, equation.replace(invars=atoms), orders=orders)
+    return _computed_by(outer_products.add_chains, equation.replace(invars=atoms), orders=orders)
 
 
 def _computed_by(function: Callable[..., jax.Array], equation: Any, **settings: Any) -> Any:
@@ -66,7 +66,7 @@ def _computed_by(function: Callable[..., jax.Array], equation: Any, **settings: 
 
 
 def _is_plain_threefry(key: Any, params: dict[str, Any]) -> bool:
-    is_default = key.dtype == jax.random.key_dtype(_threefry.GENERATOR) and jax.threefry_partitionable.value
+    is_default = key.dtype == jax.random.key_dtype(threefry.GENERATOR) and jax.threefry_partitionable.value
     return is_default and params.get("bit_width", 32) >= 32
 
 

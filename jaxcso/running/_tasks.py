@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcso import _batching, _checks
-from jaxcso._batching import Items, Worst
-from jaxcso._partition import Rest, Tree
-from jaxcso._protocol import EmptyState, Estimate, Estimator, Info, build_estimator, check_estimator
+from jaxcso._backend import batching
+from jaxcso._backend.batching import LazyStack, Maximum
+from jaxcso._backend.building import build_estimator
+from jaxcso._core import checks
+from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.protocol import EmptyState, Estimate, Estimator, Info, check_estimator
 
 
 def over_tasks(
@@ -44,9 +46,9 @@ def over_tasks(
         >>> round(float(gradient), 4)
         0.5314
     """
-    _checks.function("make_estimator", make_estimator, "task")
-    _checks.function("sample_task", sample_task, "key", optional=True)
-    chunk_size = _checks.optional_count("chunk_size", chunk_size)
+    checks.function("make_estimator", make_estimator, "task")
+    checks.function("sample_task", sample_task, "key", optional=True)
+    chunk_size = checks.optional_count("chunk_size", chunk_size)
     if (sample_task is None) == (batch is None) or (sample_task is None) != (tasks is None):
         given = [
             name for name, v in {"sample_task": sample_task, "tasks": tasks, "batch": batch}.items() if v is not None
@@ -55,32 +57,32 @@ def over_tasks(
             f"over_tasks got {' and '.join(given) or 'no tasks'}. Pass either sample_task with tasks=N, or batch alone."
         )
     if sample_task is None:
-        batch, count = _checks.stacked("batch", batch)
+        batch, count = checks.stacked("batch", batch)
     else:
-        count = _checks.count("tasks", tasks)
+        count = checks.count("tasks", tasks)
     task_draws = 0 if sample_task is None else 1
 
     def draw(key: jax.Array) -> tuple[Any, jax.Array]:
         task_key, estimate_key = jax.random.split(key)
-        drawn = None if sample_task is None else _batching.draw_many(sample_task, task_key, count, for_mesh=True)
+        drawn = None if sample_task is None else batching.draw_many(sample_task, task_key, count, for_mesh=True)
         return drawn, estimate_key
 
-    def read(drawn: Any) -> Items:
-        return Items.given(batch, count) if sample_task is None else Items.drawn(sample_task, drawn, count)
+    def read(drawn: Any) -> LazyStack:
+        return LazyStack.given(batch, count) if sample_task is None else LazyStack.drawn(sample_task, drawn, count)
 
-    def apply(draws: tuple[Any, jax.Array], x: Tree, rest: Rest, state: EmptyState) -> Estimate:
+    def apply(draws: tuple[Any, jax.Array], x: Tree, skeleton: Skeleton, state: EmptyState) -> Estimate:
         drawn, key = draws
-        step_tasks, params = read(drawn), rest.fill(x)
+        step_tasks, params = read(drawn), skeleton.fill(x)
 
         def estimate_task(item: tuple[Tree, jax.Array]) -> Tree:
             task, task_key = item
             estimator = make_estimator(task)
             gradient, _, info = estimator.estimate(task_key, params, estimator.init(params))
-            residuals = Worst((info.inner_residual, info.linear_residual))
-            return rest.select(gradient), info.value, info.samples, residuals, info.extras
+            residuals = Maximum((info.inner_residual, info.linear_residual))
+            return skeleton.select(gradient), info.value, info.samples, residuals, info.extras
 
-        items = Items.computed(lambda index: (step_tasks.take(index), jax.random.fold_in(key, index)), count)
-        gradient, value, samples, residuals, extras = _batching.mean(estimate_task, items, chunk_size)
+        items = LazyStack.computed(lambda index: (step_tasks.take(index), jax.random.fold_in(key, index)), count)
+        gradient, value, samples, residuals, extras = batching.mean(estimate_task, items, chunk_size)
         inner, linear = residuals.value
         info = Info(value, count * (samples + task_draws), inner_residual=inner, linear_residual=linear, extras=extras)
         return gradient, state, info
@@ -90,7 +92,7 @@ def over_tasks(
     return build_estimator(
         name,
         {**settings, "tasks": count},
-        init=lambda x, rest: EmptyState(),
+        init=lambda x, skeleton: EmptyState(),
         draw=draw,
         apply=apply,
         samples=None if per_task is None else count * (float(np.mean(per_task(np.zeros(1, int)))) + task_draws),

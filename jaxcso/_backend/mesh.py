@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, PartitionSpec
 
-from jaxcso._partition import Tree, is_array
+from jaxcso._core.partition import Tree, is_array
 
 _already_split = contextvars.ContextVar("already_split", default=False)
 

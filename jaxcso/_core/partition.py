@@ -26,6 +26,10 @@ def is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def is_traced(tree: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 class Static:
     """Any Python object as a cache key: by value where it hashes, otherwise by identity."""
 
@@ -49,7 +53,7 @@ class Static:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Rest:
+class Skeleton:
     """A pytree without its floats. It crosses `jit` and `scan` even when it holds functions."""
 
     arrays: list[Any]
@@ -78,8 +82,8 @@ class Rest:
         )
 
 
-def split(tree: Tree) -> tuple[Tree, Rest]:
-    """The tree's floats, as JAX arrays with None in the other places, and the rest."""
+def split(tree: Tree) -> tuple[Tree, Skeleton]:
+    """The tree's floats, as JAX arrays with None in the other places, and its skeleton."""
     leaves, structure = jax.tree.flatten(tree)
     floats: list[jax.Array | None] = []
     arrays: list[jax.Array] = []
@@ -94,12 +98,12 @@ def split(tree: Tree) -> tuple[Tree, Rest]:
         slots.append(_ARRAY if is_array(leaf) else Static(leaf))
         if is_array(leaf):
             arrays.append(leaf)
-    return jax.tree.unflatten(structure, floats), Rest(arrays, structure, tuple(slots))
+    return jax.tree.unflatten(structure, floats), Skeleton(arrays, structure, tuple(slots))
 
 
-def split_parameters(tree: Tree, name: str) -> tuple[Tree, Rest]:
+def split_parameters(tree: Tree, name: str) -> tuple[Tree, Skeleton]:
     """`split` for a tree that is to be optimised."""
-    floats, rest = split(tree)
+    floats, skeleton = split(tree)
     leaves = jax.tree.leaves(tree)
     if any(jnp.iscomplexobj(leaf) for leaf in leaves if is_array(leaf) or isinstance(leaf, complex)):
         raise TypeError(f"{name} has complex leaves, which are not supported. Store real and imaginary parts apart.")
@@ -109,7 +113,7 @@ def split_parameters(tree: Tree, name: str) -> tuple[Tree, Rest]:
             f"{name} has no floating-point leaf to optimise; got {', '.join(kinds) or 'an empty tree'}. "
             "Write 1.0 for 1, or cast with jnp.asarray(..., float)."
         )
-    return floats, rest
+    return floats, skeleton
 
 
 def strongly_typed(leaf: Any) -> jax.Array:

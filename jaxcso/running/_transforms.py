@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso import _checks, _trees
-from jaxcso._partition import Tree, split, split_parameters
-from jaxcso._protocol import Estimator, Info, check_estimator
+from jaxcso._core import checks, trees
+from jaxcso._core.optimizers import ProjectState
+from jaxcso._core.partition import Tree, split, split_parameters
+from jaxcso._core.protocol import Estimator, Info, check_estimator
 
 
 @jax.tree_util.register_dataclass
@@ -47,27 +48,23 @@ def as_transform(estimator: Estimator, key: jax.Array) -> optax.GradientTransfor
         21.0
     """
     check_estimator("estimator", estimator)
-    key = _checks.key(key)
+    key = checks.key(key)
 
     def init(params: Tree) -> Any:
         state = estimator.init(params)
         info = jax.eval_shape(lambda: estimator.estimate(key, params, state)[2])
-        return TransformState(jnp.zeros((), jnp.int32), state, _trees.zeros(info))
+        return TransformState(jnp.zeros((), jnp.int32), state, trees.zeros(info))
 
     def update(updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, Any]:
         _require_params("as_transform", params)
         step_key = jax.random.fold_in(key, state.step)
         gradient, estimator_state, info = estimator.estimate(step_key, params, state.estimator_state)
         if updates is not None:
-            rest = split(params)[1]
-            gradient = rest.as_gradient(_trees.add_scaled(rest.select(gradient), 1, rest.select(updates)))
-        return gradient, TransformState(state.step + 1, estimator_state, _trees.cast_like(info, state.info))
+            skeleton = split(params)[1]
+            gradient = skeleton.as_gradient(trees.add_scaled(skeleton.select(gradient), 1, skeleton.select(updates)))
+        return gradient, TransformState(state.step + 1, estimator_state, trees.cast_like(info, state.info))
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-class ProjectState(NamedTuple):
-    """Empty. Its type tells an implicit method that the inner problem is constrained."""
 
 
 def project(projection: Callable[[Tree], Tree]) -> optax.GradientTransformation:
@@ -84,13 +81,13 @@ def project(projection: Callable[[Tree], Tree]) -> optax.GradientTransformation:
         >>> optax.apply_updates(params, updates).tolist()
         [0.5, 0.0]
     """
-    _checks.function("projection", projection, "params")
+    checks.function("projection", projection, "params")
 
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         _require_params("project", params)
-        x, rest = split(params)
-        target = projection(optax.apply_updates(x, rest.select(updates)))
-        return rest.as_gradient(jax.tree.map(_step_towards, _trees.widen(x), _trees.widen(target))), state
+        x, skeleton = split(params)
+        target = projection(optax.apply_updates(x, skeleton.select(updates)))
+        return skeleton.as_gradient(jax.tree.map(_step_towards, trees.widen(x), trees.widen(target))), state
 
     return optax.GradientTransformation(lambda _: ProjectState(), update)
 
@@ -125,11 +122,11 @@ def as_loss(estimator: Estimator, key: jax.Array, x: Tree, state: Any) -> tuple[
         >>> gradient, (state, info) = jax.grad(loss, has_aux=True)(jnp.zeros(5), estimator.init(jnp.ones(5)))
     """
     check_estimator("estimator", estimator)
-    floats, rest = split_parameters(x, "x")
+    floats, skeleton = split_parameters(x, "x")
     point, state = jax.lax.stop_gradient((floats, state))
-    gradient, state, info = estimator.estimate(key, rest.fill(point), state)
-    gradient, state, info = jax.lax.stop_gradient((rest.select(gradient), state, info))
-    return _trees.with_gradient(_trees.widen(info.value), floats, gradient), (state, info)
+    gradient, state, info = estimator.estimate(key, skeleton.fill(point), state)
+    gradient, state, info = jax.lax.stop_gradient((skeleton.select(gradient), state, info))
+    return trees.with_gradient(trees.widen(info.value), floats, gradient), (state, info)
 
 
 def _require_params(name: str, params: Tree) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxcso._partition import Tree, split
+from jaxcso._core.partition import Tree, split
 
 
 def wide_dtype(dtype: Any) -> Any:
@@ -34,9 +35,9 @@ def cast_like(tree: Tree, like: Tree) -> Tree:
 
 def summed_wide(tree: Tree) -> Callable[[], Tree]:
     """Hands out the tree for use in a loop, so that reverse mode adds up its gradient in float32 or wider."""
-    floats, rest = split(tree)
+    floats, skeleton = split(tree)
     wide = widen(floats)
-    return lambda: rest.fill(cast_like(wide, floats))
+    return lambda: skeleton.fill(cast_like(wide, floats))
 
 
 def keep_dtypes(new: Tree, old: Tree) -> Tree:
@@ -47,6 +48,10 @@ def keep_dtypes(new: Tree, old: Tree) -> Tree:
         return jnp.asarray(leaf, dtype) if jnp.issubdtype(dtype, jnp.floating) else leaf
 
     return jax.tree.map(keep, new, old)
+
+
+def size_in_bytes(tree: Tree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
 
 
 def zeros(shapes: Tree) -> Tree:

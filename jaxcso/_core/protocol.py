@@ -1,17 +1,14 @@
 """The estimator protocol, which joins problems to optimizers."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxcso import _checks, _mesh, _trees
-from jaxcso._partition import Rest, Tree, is_array, split_parameters
-from jaxcso._tracing import is_traced
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree, is_array, is_traced
 
 Estimate: TypeAlias = tuple[Tree, Any, "Info"]
 MeanSamples: TypeAlias = Callable[[np.ndarray], Any]
@@ -82,11 +79,11 @@ class Estimator:
     mean_samples: MeanSamples | None = None
 
     def __post_init__(self) -> None:
-        _checks.function("init", self.init, "x")
-        _checks.function("estimate", self.estimate, "key", "x", "state")
-        _checks.function("draw", self.draw, "key", optional=True)
-        _checks.function("apply", self.apply, "draws", "x", "state", optional=True)
-        _checks.function("mean_samples", self.mean_samples, "counts", optional=True)
+        checks.function("init", self.init, "x")
+        checks.function("estimate", self.estimate, "key", "x", "state")
+        checks.function("draw", self.draw, "key", optional=True)
+        checks.function("apply", self.apply, "draws", "x", "state", optional=True)
+        checks.function("mean_samples", self.mean_samples, "counts", optional=True)
         if (self.draw is None) != (self.apply is None):
             raise ValueError("draw and apply split estimate in two, but only one was given. Pass both or neither.")
 
@@ -95,7 +92,7 @@ class Estimator:
 
 
 def check_estimator(name: str, value: Any) -> None:
-    _checks.instance(name, value, Estimator, "an Estimator, such as jaxcso.bsgd(problem, inner_samples=10)")
+    checks.instance(name, value, Estimator, "an Estimator, such as jaxcso.bsgd(problem, inner_samples=10)")
 
 
 def halves(estimator: Estimator) -> tuple[Callable[[jax.Array], Tree], Callable[[Tree, Tree, Any], Estimate]]:
@@ -103,48 +100,6 @@ def halves(estimator: Estimator) -> tuple[Callable[[jax.Array], Tree], Callable[
     if estimator.draw is None or estimator.apply is None:
         return lambda key: key, estimator.estimate
     return estimator.draw, estimator.apply
-
-
-def build_estimator(
-    name: str,
-    settings: Mapping[str, Any],
-    *,
-    init: Callable[[Tree, Rest], Any],
-    draw: Callable[[jax.Array], Tree],
-    apply: Callable[[Tree, Tree, Rest, Any], Estimate],
-    samples: float | MeanSamples | None,
-    stateful: bool = False,
-) -> Estimator:
-    """An estimator from a method that sees x as its floats and the rest, and returns a gradient for the floats."""
-
-    def apply_to_floats(draws: Tree, x: Tree, rest: Rest, state: Any) -> Estimate:
-        gradient, state, info = apply(draws, x, rest, state)
-        info = dataclasses.replace(
-            _trees.widen(info), samples=jnp.asarray(info.samples, float), extras=_trees.widen(info.extras) or None
-        )
-        return _trees.cast_like(gradient, x), state, info
-
-    def apply_to_tree(draws: Tree, x: Tree, state: Any) -> Estimate:
-        floats, rest = split_parameters(x, "x")
-        gradient, state, info = _mesh.with_automatic_axes(apply_to_floats, draws, floats, rest, state)
-        return rest.as_gradient(gradient), state, info
-
-    def draw_from_key(key: jax.Array) -> Tree:
-        return _mesh.with_automatic_axes(draw, _checks.key(key))
-
-    def init_from_tree(x: Tree) -> Any:
-        return _mesh.with_automatic_axes(init, *split_parameters(x, "x"))
-
-    return Estimator(
-        init_from_tree,
-        lambda key, x, state: apply_to_tree(draw_from_key(key), x, state),
-        draw=draw_from_key,
-        apply=apply_to_tree,
-        stateful=stateful,
-        name=name,
-        settings=plain_settings(settings),
-        mean_samples=samples if samples is None or callable(samples) else functools.partial(_constant, samples),
-    )
 
 
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,10 +111,6 @@ def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: plain(value) for name, value in settings.items() if isinstance(plain(value), str | int | float | None)
     }
-
-
-def _constant(samples: float, counts: np.ndarray) -> float:
-    return samples
 
 
 def merge_extras(own: Mapping[str, Any], users: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Answers questions about a user's function from its jaxpr, before anything is compiled."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,20 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from jaxcso import _trees
-from jaxcso._partition import Tree
+from jaxcso._core import trees
+from jaxcso._core.partition import Tree
 
 _CALLS = ("jit", "pjit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 Sources = frozenset[int]
-
-
-def size_in_bytes(tree: Tree) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
-
-
-def is_traced(tree: Tree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +53,7 @@ class Traced:
     def footprint(self) -> int:
         """The bytes of all values that depend on the argument: a generous bound on one more lane of a `vmap`."""
         values = [output.aval for operation in self.operations() for output in operation.equation.outvars]
-        return max(1, size_in_bytes(values), size_in_bytes(self.shapes))
+        return max(1, trees.size_in_bytes(values), trees.size_in_bytes(self.shapes))
 
     def calls_host(self) -> bool:
         return any("callback" in name or name == "debug_print" for name in _primitives(self.closed.jaxpr))
@@ -122,4 +113,4 @@ def unfused(function: Callable[[Tree], Tree], argument: Tree) -> Tree:
     """function(argument), finished before any use of it. On a CPU, only a branch reliably stops XLA's fusion."""
     traced = Traced(function, argument)
     always = jax.lax.optimization_barrier(jnp.array(True))
-    return jax.lax.cond(always, traced, lambda _: _trees.zeros(traced.shapes), argument)
+    return jax.lax.cond(always, traced, lambda _: trees.zeros(traced.shapes), argument)

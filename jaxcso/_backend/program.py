@@ -1,0 +1,56 @@
+"""Compiles a function with its closed-over data as arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxcso._backend.cpu_rewrites import speed_up
+from jaxcso._backend.tracing import Traced
+from jaxcso._core.partition import Tree, is_key, is_traced
+from jaxcso._core.trees import size_in_bytes
+
+_LARGEST_EMBEDDED_BYTES = 1024  # XLA folds small constants to good effect, and takes very long over large ones
+
+
+class Program:
+    """A jitted function of one pytree."""
+
+    def __init__(self, function: Callable[[Tree], Tree], example: Tree, mesh: Mesh | None) -> None:
+        traced = Traced(lambda argument: _replicate(function(_replicate(argument, mesh)), mesh), example)
+        traced.closed = speed_up(traced.closed)
+        passed = [is_traced(value) or size_in_bytes(value) > _LARGEST_EMBEDDED_BYTES for value in traced.constants]
+        self.shapes = traced.shapes
+        self.data = [on_device(value, mesh) for value, large in zip(traced.constants, passed, strict=True) if large]
+
+        def replay(data: list[jax.Array], argument: Tree) -> Tree:
+            values = iter(data)
+            return traced(
+                argument, [next(values) if large else c for c, large in zip(traced.constants, passed, strict=True)]
+            )
+
+        self.jitted = jax.jit(replay)
+
+    def __call__(self, argument: Tree) -> Tree:
+        return self.jitted(self.data, argument)
+
+
+def _replicate(tree: Tree, mesh: Mesh | None) -> Tree:
+    return tree if mesh is None else jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+def on_device(value: Any, mesh: Mesh | None) -> Any:
+    if is_traced(value) or (isinstance(value, jax.Array) and (mesh is None or len(value.sharding.device_set) > 1)):
+        return value
+    with jax.core.eval_context():
+        if mesh is None or not mesh.is_multi_process:
+            value = value if isinstance(value, jax.Array) else np.asarray(value)
+            return jax.device_put(value, mesh and NamedSharding(mesh, PartitionSpec()))
+        if is_key(value):
+            data = on_device(jax.random.key_data(value), mesh)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+        return jax.make_array_from_process_local_data(
+            NamedSharding(mesh, PartitionSpec()), np.asarray(value), value.shape
+        )

@@ -1,0 +1,1 @@
+"""What everything shares: the estimator protocol, argument checks and trees."""
