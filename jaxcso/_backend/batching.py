@@ -165,7 +165,7 @@ def _add_chunks(
 
     def add_share(device: ArrayLike) -> Tree:
         def add_chunk(first: jax.Array) -> Tree:
-            offsets = first + jnp.arange(chunk)
+            offsets = first + jnp.arange(chunk, dtype=jnp.int32)
             indices = device * share + offsets
             # Padding repeats the last item, so that it can bring no NaN of its own.
             padded = map_items(items.take, jnp.minimum(indices, count - 1), chunk)

@@ -1,10 +1,10 @@
-"""Arithmetic on trees of floats. Results keep their dtypes, and sums are taken in float32 or wider."""
+"""Arithmetic on trees of real or complex floats. Results keep their dtypes, and sums are in float32 or wider."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,24 @@ from jax.typing import ArrayLike
 
 from jaxcso._core.partition import Tree, split
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def mixes_dtypes(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Exempts arithmetic that promotes on purpose from strict dtype promotion. It must call no function of a user's."""
+
+    @functools.wraps(function)
+    def promoting(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        with jax.numpy_dtype_promotion("standard"):
+            return function(*arguments, **options)
+
+    return promoting
+
 
 def wide_dtype(dtype: Any) -> Any:
     """The dtype in which to add up values of this one."""
-    is_wide = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits > 32
+    is_wide = jnp.issubdtype(dtype, jnp.inexact) and jnp.finfo(dtype).bits >= 32
     return jnp.result_type(dtype if is_wide else jnp.float32)
 
 
@@ -45,7 +59,7 @@ def keep_dtypes(new: Tree, old: Tree) -> Tree:
 
     def keep(leaf: jax.Array, model: Any) -> jax.Array:
         dtype = jax.typeof(model).dtype
-        return jnp.asarray(leaf, dtype) if jnp.issubdtype(dtype, jnp.floating) else leaf
+        return jnp.asarray(leaf, dtype) if jnp.issubdtype(dtype, jnp.inexact) else leaf
 
     return jax.tree.map(keep, new, old)
 
@@ -59,11 +73,13 @@ def zeros(shapes: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
+@mixes_dtypes
 def add_scaled(tree: Tree, factor: ArrayLike, other: Tree) -> Tree:
     """tree + factor * other."""
     return jax.tree.map(lambda a, b: (a + factor * b).astype(a.dtype), tree, other)
 
 
+@mixes_dtypes
 def scale(factor: ArrayLike, tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: (factor * leaf).astype(leaf.dtype), tree)
 
@@ -80,10 +96,14 @@ def with_row(tree: Tree, index: ArrayLike, new: Tree) -> Tree:
     return jax.tree.map(update, tree, new)
 
 
+@mixes_dtypes
 def dot(a: Tree, b: Tree) -> jax.Array:
-    return jnp.asarray(optax.tree.sum(optax.tree.mul(widen(a), widen(b))))
+    """The real inner product, in which a complex number counts as a pair of real ones."""
+    products = jax.tree.map(lambda left, right: (left.conj() * right).real, widen(a), widen(b))
+    return jnp.asarray(optax.tree.sum(products))
 
 
+@mixes_dtypes
 def largest(tree: Tree) -> jax.Array:
     """The largest magnitude in the tree."""
     return functools.reduce(jnp.maximum, (jnp.max(jnp.abs(leaf), initial=0) for leaf in jax.tree.leaves(widen(tree))))
@@ -94,10 +114,12 @@ def nonzero(value: jax.Array) -> jax.Array:
     return jnp.where(value == 0, 1, value)
 
 
+@mixes_dtypes
 def divide(tree: Tree, divisor: ArrayLike) -> Tree:
     return jax.tree.map(lambda leaf: (leaf / divisor).astype(leaf.dtype), tree)
 
 
+@mixes_dtypes
 def norm(tree: Tree) -> jax.Array:
     """The Euclidean norm, without overflow or underflow in the squares."""
     size = nonzero(largest(tree))
