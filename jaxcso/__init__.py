@@ -4,6 +4,7 @@ A problem says what to minimise, an estimator gives a gradient for it, and any o
 """
 
 from jaxcso import problems, recipes
+from jaxcso._backend.samplers import deterministic
 from jaxcso._core.protocol import Estimator, Info
 from jaxcso.bilevel._implicit import aid, amigo, stocbio
 from jaxcso.bilevel._inner import solve_inner
@@ -44,6 +45,7 @@ __all__ = [
     "bsgd",
     "bspiderboost",
     "darts",
+    "deterministic",
     "diagnose",
     "direct",
     "f2sa",

@@ -1,0 +1,108 @@
+"""Finds samplers whose draws do not come from their key. Once compiled, they repeat one draw for ever."""
+
+import contextvars
+import functools
+import numbers
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec
+
+import chex
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jaxcso._backend.tracing import Traced
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree, is_array, is_key, is_traced
+
+_Arguments = ParamSpec("_Arguments")
+
+# Set by a call, not kept as an attribute, so that it is seen through any function that wraps the sampler.
+_constant_is_meant = contextvars.ContextVar("constant_is_meant", default=False)
+
+
+def deterministic(sampler: Callable[_Arguments, Tree]) -> Callable[_Arguments, Tree]:
+    """Marks a sampler that ignores its key on purpose, so that estimators do not warn of it.
+
+    A sampler is traced, not called at each step. So NumPy's generator or ``next(loader)`` inside one gives the same
+    draw for ever, and an estimator's ``init`` warns of any sampler whose result does not come from its key.
+
+    Args:
+        sampler: Any sampler of a problem, or of a builder in :mod:`jaxcso.problems`. Apply this outside ``jax.jit``.
+
+    Example:
+        With one outer point, the problem is a plain composition.
+
+        >>> problem = jaxcso.CSOProblem(
+        ...     sample_outer=jaxcso.deterministic(lambda key: jnp.ones(5)),
+        ...     sample_inner=lambda key, xi: xi + jax.random.normal(key, (5,)),
+        ...     inner=lambda x, xi, eta: eta @ x,
+        ...     outer=lambda x, xi, mean: (mean - 1) ** 2,
+        ... )
+    """
+    checks.instance("sampler", sampler, Callable, "a function whose first argument is a key")
+
+    @functools.wraps(sampler)
+    def marked(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Tree:
+        _constant_is_meant.set(True)
+        return sampler(*arguments, **options)
+
+    return marked
+
+
+def warn_if_key_is_ignored(name: str, sample: Callable[[chex.PRNGKey], Tree] | None) -> None:
+    """Warns if all or part of `sample(key)` would be frozen by compiling. It only traces."""
+    cause = None if sample is None else _frozen_part(sample)
+    if cause is not None:
+        warnings.warn(
+            f"{name} {cause}, so every step gets the same draw. A sampler is traced once, and NumPy's generator or "
+            "next(loader) inside it is not called again. Draw with jax.random from the key, indexing an array if the "
+            "data is stored. If a constant is meant, wrap the sampler in jaxcso.deterministic.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _frozen_part(sample: Callable[[chex.PRNGKey], Tree]) -> str | None:
+    def trace() -> Traced:
+        def arrays(key: chex.PRNGKey) -> list[Any]:  # a new function each time, or JAX would reuse the first trace
+            return [leaf for leaf in jax.tree.leaves(sample(key)) if is_array(leaf) or isinstance(leaf, numbers.Number)]
+
+        return Traced(arrays, jax.eval_shape(jax.random.key, 0))
+
+    token = _constant_is_meant.set(False)
+    try:
+        first = trace()
+        if _constant_is_meant.get() or first.calls_host() or not any(leaf.size for leaf in first.shapes):
+            return None
+        _, (uses_key,) = partial_eval.dce_jaxpr(first.closed.jaxpr, [True] * len(first.shapes))
+        if not uses_key:
+            return "returns a value that does not depend on its key"
+        before, after = (list(_constants(traced.closed)) for traced in (first, trace()))
+    except jax.errors.JAXTypeError:  # it reads its key on the host, which works outside jit and is refused inside
+        return None
+    finally:
+        _constant_is_meant.reset(token)
+    if len(before) == len(after) and all(map(_same, before, after)):
+        return None
+    return "takes part of its result from something other than its key, which changes from call to call"
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    """The arrays and literals of a jaxpr, those in its calls, loops and branches included."""
+    yield from getattr(program, "consts", ())
+    atoms = [*program.outvars, *(atom for equation in program.eqns for atom in equation.invars)]
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+    for equation in program.eqns:
+        for body in core.jaxprs_in_params(equation.params):
+            yield from _constants(body)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b or is_traced((a, b)):
+        return True
+    with jax.core.eval_context():
+        a, b = (jax.random.key_data(value) if is_array(value) and is_key(value) else value for value in (a, b))
+    return np.asarray(jax.device_get(a)).tobytes() == np.asarray(jax.device_get(b)).tobytes()  # NaN equals itself

@@ -1,0 +1,57 @@
+"""The search for samplers that ignore their key."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import random
+
+import jaxcso
+from jaxcso._backend.samplers import warn_if_key_is_ignored
+
+GENERATOR = np.random.default_rng(0)
+LOADER = (np.full(3, float(count)) for count in itertools.count())
+DATA = np.array([1.0, np.nan, 3.0])
+FIXED_KEY = random.key(1)
+
+FROZEN = {
+    "generator": lambda key: GENERATOR.uniform(),
+    "loader": lambda key: {"rows": next(LOADER)},
+    "another key": lambda key: random.normal(FIXED_KEY),
+    "jitted": jax.jit(lambda key: jnp.ones(2)),
+    "scalar beside a draw": lambda key: (random.normal(key), GENERATOR.uniform()),
+    "array added to a draw": lambda key: random.normal(key) + next(LOADER),
+    "inside a branch": lambda key: jax.lax.cond(random.bernoulli(key), lambda: GENERATOR.uniform(), lambda: 0.0),
+}
+SOUND = {
+    "no sampler": None,
+    "no leaves": lambda key: None,
+    "the key itself": lambda key: key,
+    "stopped gradient": lambda key: jax.lax.stop_gradient(random.gamma(key, 2.0)),
+    "stored data": lambda key: (jnp.asarray(DATA.copy())[random.randint(key, (), 0, 3)], 7, "label", FIXED_KEY),
+    "callback": lambda key: jax.experimental.io_callback(lambda: np.float32(GENERATOR.uniform()), jnp.float32(0)),
+    "seeded on the host": lambda key: np.random.default_rng(np.asarray(random.key_data(key))).uniform(),
+    "marked": jaxcso.deterministic(lambda key: 1.0),
+    "marked and wrapped": lambda key: (jaxcso.deterministic(lambda key: 1.0)(key), 2.0),
+}
+
+
+@pytest.mark.parametrize("name", FROZEN)
+def test_a_frozen_draw_is_warned_of(name):
+    SOUND["marked"](FIXED_KEY)  # a mark covers only its own sampler
+    with pytest.warns(RuntimeWarning, match="sample_outer .* key.*jaxcso.deterministic"):
+        warn_if_key_is_ignored("sample_outer", FROZEN[name])
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_sampler_is_not(name, recwarn):
+    warn_if_key_is_ignored("sample_outer", SOUND[name])
+    jax.make_jaxpr(lambda: warn_if_key_is_ignored("sample_outer", SOUND[name]))()
+    assert not recwarn.list
+
+
+def test_traced_data_is_not_taken_for_a_changing_constant(recwarn):
+    jax.make_jaxpr(lambda data: warn_if_key_is_ignored("sample", lambda key: random.choice(key, 2 * data)))(DATA)
+    assert not recwarn.list
