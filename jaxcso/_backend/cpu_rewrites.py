@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxcso._backend import outer_products, threefry
+from jaxcso._backend.known_equations import is_known
 from jaxcso._backend.tracing import unfused
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "remat2": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
@@ -40,13 +41,15 @@ def _rewrite(jaxpr: Any, done: dict[int, Any]) -> Any:
 
 def _rewrite_equation(equation: Any, done: dict[int, Any]) -> Any:
     name, params = equation.primitive.name, equation.params
-    if name in _BODIES:
+    if name in _BODIES and _BODIES[name] in params:
         return equation.replace(params={**params, _BODIES[name]: _rewrite(params[_BODIES[name]], done)})
+    if not is_known(equation):
+        return equation
     if name == "erf_inv" and equation.invars[0].aval.size >= _FEWEST_TO_FLATTEN:
         return _computed_by(_flat_erf_inv, equation)
     if name == "conv_general_dilated":
         return _computed_by(_channels_last_convolution, equation, **params)
-    if name in threefry.RULES and _is_plain_threefry(equation.invars[0].aval, params):
+    if name in threefry.RULES and _is_plain_threefry(equation):
         settings = {key: params[key] for key in ("shape", "bit_width") if key in params}
         return _computed_by(threefry.RULES[name], equation, **settings)
     return equation
@@ -65,9 +68,11 @@ def _computed_by(function: Callable[..., jax.Array], equation: Any, **settings: 
     return equation.replace(primitive=call.primitive, params=call.params)
 
 
-def _is_plain_threefry(key: Any, params: dict[str, Any]) -> bool:
-    is_default = key.dtype == jax.random.key_dtype(threefry.GENERATOR) and jax.threefry_partitionable.value
-    return is_default and params.get("bit_width", 32) >= 32
+def _is_plain_threefry(equation: Any) -> bool:
+    if equation.primitive.name == "random_bits" and equation.params["bit_width"] < 32:
+        return False
+    is_default = equation.invars[0].aval.dtype == jax.random.key_dtype(threefry.GENERATOR)
+    return is_default and jax.threefry_partitionable.value
 
 
 @functools.lru_cache(maxsize=512)

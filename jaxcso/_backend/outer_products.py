@@ -13,8 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxcso._backend.known_equations import is_known
+
 Labels = tuple[int, ...]  # of axes, as in `einsum`
 
+_ALGEBRA = ("dot_general", "transpose", "mul", "add", "add_any")
 _LEAST_SAVING = 8192  # multiplications that pay for one more kernel
 _MOST_TERMS = 4
 
@@ -59,7 +62,7 @@ def cheaper_sums(equations: Sequence[Any]) -> Iterator[list[Chain] | None]:
     """For each equation, chains that add up to its result in fewer multiplications, if there are any."""
     known: dict[Any, list[Product]] = {}  # the values that are sums of outer products
     for equation in equations:
-        if equation.primitive.name not in ("dot_general", "transpose", "mul", "add", "add_any") or _rounds(equation):
+        if equation.primitive.name not in _ALGEBRA or not is_known(equation) or _rounds(equation):
             yield None
             continue
         sums = [[] if isinstance(atom, core.Literal) else known.get(atom, []) for atom in equation.invars]
@@ -81,7 +84,8 @@ def add_chains(*arrays: jax.Array, orders: tuple[tuple[Order, int], ...]) -> jax
 def _rounds(equation: Any) -> bool:
     """Whether a dtype, or an algorithm given as the precision, may round to less than float32 on purpose."""
     dtypes = {atom.aval.dtype.name for atom in (*equation.invars, *equation.outvars)}
-    return dtypes not in ({"float32"}, {"float64"}) or not isinstance(equation.params.get("precision"), tuple | None)
+    algorithm = equation.primitive.name == "dot_general" and not isinstance(equation.params["precision"], tuple | None)
+    return algorithm or dtypes not in ({"float32"}, {"float64"})
 
 
 def _as_outer_products(equation: Any, sums: list[list[Product]]) -> list[Product]:

@@ -40,14 +40,14 @@ class Traced:
         outputs = jax.core.eval_jaxpr(self.closed.jaxpr, constants, *jax.tree.leaves(argument))
         return jax.tree.unflatten(jax.tree.structure(self.shapes), outputs)
 
-    def dependencies(self) -> list[Sources]:
-        """For each output leaf, the argument's leaves that it depends on other than through `stop_gradient`."""
-        return _follow(self.closed.jaxpr, self._roots(), [], barriers=("stop_gradient",))
+    def dependencies(self, barriers: tuple[str, ...] = ("stop_gradient",)) -> list[Sources]:
+        """For each output leaf, the argument's leaves that it depends on other than through the named primitives."""
+        return _follow(self.closed.jaxpr, self._roots(), [], barriers)
 
-    def operations(self) -> list[Operation]:
-        """Every operation that depends on the argument, those inside loops and branches included."""
+    def operations(self, barriers: tuple[str, ...] = ()) -> list[Operation]:
+        """Every operation that depends on the argument other than through the named primitives, in loops too."""
         operations: list[Operation] = []
-        _follow(self.closed.jaxpr, self._roots(), operations, barriers=())
+        _follow(self.closed.jaxpr, self._roots(), operations, barriers)
         return operations
 
     def footprint(self) -> int:
@@ -91,15 +91,22 @@ def _follow(jaxpr: Any, roots: Sequence[Sources], found: list[Operation], barrie
             known.update(zip(equation.outvars, _follow(bodies[0], sources, found, barriers), strict=True))
             continue
         found.append(Operation(equation, sources))
-        fixed = _loop_constants(equation)
         for body in bodies:  # a loop may carry anything anywhere, except into its constants
-            _follow(body, sources[:fixed] + [merged] * (len(body.invars) - fixed), found, barriers)
+            fixed = sources[_fixed_inputs(equation, body)]
+            _follow(body, fixed + [merged] * (len(body.invars) - len(fixed)), found, barriers)
         known.update(dict.fromkeys(equation.outvars, merged))
     return [sources_of(atom) for atom in jaxpr.outvars]
 
 
-def _loop_constants(equation: Any) -> int:
-    return equation.params.get("num_consts", 0) if equation.primitive.name == "scan" else 0
+def _fixed_inputs(equation: Any, body: Any) -> slice:
+    """The inputs of an equation that reach the first inputs of this body unchanged."""
+    name, params = equation.primitive.name, equation.params
+    if name == "scan":  # jax 0.11 put a tree of (constants, carry, rows) in place of the count
+        return slice(params["num_consts"] if "num_consts" in params else len(params["ft_in"].unpack()[0]))
+    if name == "while":
+        first = params["cond_nconsts"]
+        return slice(first) if body is params["cond_jaxpr"].jaxpr else slice(first, first + params["body_nconsts"])
+    return slice(1, None) if name == "cond" else slice(0)
 
 
 def _primitives(jaxpr: Any) -> Iterator[str]:

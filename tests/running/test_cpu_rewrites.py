@@ -1,8 +1,12 @@
+import functools
+import inspect
+
 import chex
 import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxcso._backend.cpu_rewrites import speed_up
 from tests.running.rewriting import run_both
 
 
@@ -55,3 +59,35 @@ def test_64_bit_types_may_be_on_for_only_a_part_of_the_program():
     x = jnp.linspace(0.1, 0.9, 4096).reshape(1, 1, 64, 64)
     expected, actual, _ = run_both(partly_wide, x)
     chex.assert_trees_all_close(actual, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("draw", [jax.random.normal, jax.random.gumbel])
+def test_every_mode_of_a_sampler_keeps_its_numbers(draw):
+    modes = ["low", "high", "highest"] if "mode" in inspect.signature(draw).parameters else []
+    for mode in [{}, *({"mode": mode} for mode in modes)]:
+        try:
+            jax.eval_shape(functools.partial(draw, **mode), jax.random.key(0))
+        except ValueError:  # a mode of another jax
+            continue
+        expected, actual, _ = run_both(functools.partial(draw, shape=(5,), **mode), jax.random.key(0))
+        chex.assert_trees_all_close(actual, expected, rtol=1e-6)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's programs are rewritten")
+@pytest.mark.parametrize(
+    ("function", "argument"),
+    [
+        (jax.random.bits, jax.random.key(0)),
+        (jax.random.split, jax.random.key(0)),
+        (lambda key: jax.random.fold_in(key, 1), jax.random.key(0)),
+        (jax.lax.erf_inv, jnp.zeros(512)),
+        (lambda x: jax.lax.conv(x, x, (1, 1), "SAME"), jnp.ones((1, 1, 2, 2))),
+        (lambda x: jnp.tensordot(x[0], x[1], 0) @ x, jnp.ones((64, 64))),
+    ],
+)
+def test_an_equation_is_rewritten_only_while_all_its_parameters_are_known(function, argument):
+    closed = jax.make_jaxpr(function)(argument)
+    *others, last = closed.jaxpr.eqns
+    assert speed_up(closed).jaxpr.eqns[-1].primitive is not last.primitive, "jax has changed this primitive"
+    novel = last.replace(params={**last.params, "novelty": 1})
+    assert speed_up(closed.jaxpr.replace(eqns=[*others, novel])).eqns[-1] is novel
