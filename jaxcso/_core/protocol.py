@@ -12,6 +12,7 @@ from jaxcso._core.partition import Tree, is_array, is_traced
 
 Estimate: TypeAlias = tuple[Tree, Any, "Info"]
 MeanSamples: TypeAlias = Callable[[np.ndarray], Any]
+Doubts: TypeAlias = dict[str, jax.Array]
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +25,8 @@ class Info:
         samples: The draws made in this step. A bilevel estimator counts batches.
         inner_residual: The norm of the inner gradient at the returned y, for bilevel estimators.
         linear_residual: ``|Hv - f_y| / |f_y|``, for estimators that solve that system.
+        inner_capped: 1 if the inner solve ended above its tolerance, and 0 if not. None without a tolerance.
+        linear_capped: The same for the linear solve.
         extras: The mean of the objective's auxiliary dict, and what the method adds to it.
     """
 
@@ -32,6 +35,8 @@ class Info:
     _: dataclasses.KW_ONLY
     inner_residual: Any = None
     linear_residual: Any = None
+    inner_capped: Any = None
+    linear_capped: Any = None
     extras: Any = None
 
 
@@ -51,12 +56,16 @@ class Estimator:
         draw: ``draw(key) -> draws``, the part of ``estimate`` that needs only the key. :func:`run` calls it for many
             steps at once.
         apply: ``apply(draws, x, state)``, the rest of ``estimate``. Give both or neither. :func:`run`
-            then calls these two in place of ``estimate``.
+            then calls these two in place of ``estimate``. ``dataclasses.replace`` keeps the three in agreement.
         stateful: Whether the estimate is only right when the state is carried from step to step.
         name: The method's name, for messages and checkpoints.
         settings: Numbers and strings that identify the method's variant. A checkpoint refuses a change in them.
         mean_samples: ``mean_samples(counts) -> draws``: the expected ``info.samples`` at each step of a NumPy array of
             steps, or one number for all. ``run(budget=...)`` needs it.
+        deterministic: Whether ``info.value`` is a function of x alone, up to solver error, and the estimate is its
+            gradient. A line search needs this.
+        review: ``review(key, x0, x, state, history) -> {name: boolean}``, a pure function that judges a run from its
+            start, its last iterate, the estimator's state and rows of its history. :func:`run` warns of each true flag.
 
     Example:
         >>> def estimate(key, x, state):
@@ -77,6 +86,9 @@ class Estimator:
     name: str | None = None
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     mean_samples: MeanSamples | None = None
+    deterministic: bool = False
+    review: Callable[[jax.Array, Tree, Tree, Any, dict[str, Any]], Doubts] | None = None
+    _agreeing: tuple[Any, Any, Any] | None = None  # `dataclasses.replace` hands on the earlier estimate, draw and apply
 
     def __post_init__(self) -> None:
         checks.function("init", self.init, "x")
@@ -84,8 +96,21 @@ class Estimator:
         checks.function("draw", self.draw, "key", optional=True)
         checks.function("apply", self.apply, "draws", "x", "state", optional=True)
         checks.function("mean_samples", self.mean_samples, "counts", optional=True)
+        checks.function("review", self.review, "key", "x0", "x", "state", "history", optional=True)
         if (self.draw is None) != (self.apply is None):
             raise ValueError("draw and apply split estimate in two, but only one was given. Pass both or neither.")
+        self._follow_replacement()
+
+    def _follow_replacement(self) -> None:
+        """A new `estimate` outdates the old halves, and new halves outdate the old `estimate`."""
+        draw, apply = self.draw, self.apply
+        if self._agreeing is not None and draw is not None and apply is not None:
+            new_estimate, new_halves = self.estimate != self._agreeing[0], (draw, apply) != self._agreeing[1:]
+            if new_estimate and not new_halves:
+                vars(self).update(draw=None, apply=None)
+            elif new_halves and not new_estimate:
+                vars(self).update(estimate=lambda key, x, state: apply(draw(key), x, state))
+        vars(self).update(_agreeing=(self.estimate, self.draw, self.apply))
 
     def __repr__(self) -> str:
         return f"{self.name or 'Estimator'}({', '.join(f'{name}={value!r}' for name, value in self.settings.items())})"

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcso._backend import hardware
+from jaxcso._core.doubts import CAPS
 from jaxcso._core.partition import is_traced
 from jaxcso._core.protocol import Info, merge_extras
 from jaxcso._core.trees import size_in_bytes
@@ -37,7 +38,7 @@ class Spacing:
 
 def make_row(step: jax.Array, samples: jax.Array, info: Info, evaluated: Any) -> dict[str, Any]:
     row = {"step": step, "samples": samples, "value": info.value}
-    row |= {name: getattr(info, name) for name in ("inner_residual", "linear_residual")}
+    row |= {name: getattr(info, name) for name in ("inner_residual", "linear_residual", *CAPS)}
     for name, values in {"extras": info.extras, "evaluate": evaluated}.items():
         row = merge_extras(row, values if isinstance(values, dict) else {name: values})
         row = {key: value for key, value in row.items() if value is not None}

@@ -4,14 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcso._backend import batching
 from jaxcso._backend.batching import LazyStack, Maximum
 from jaxcso._backend.building import build_estimator
 from jaxcso._core import checks
+from jaxcso._core.doubts import CAPS
 from jaxcso._core.partition import Skeleton, Tree
-from jaxcso._core.protocol import EmptyState, Estimate, Estimator, Info, check_estimator
+from jaxcso._core.protocol import Doubts, EmptyState, Estimate, Estimator, Info, check_estimator
+
+_WORST_OF_TASKS = ("inner_residual", "linear_residual", *CAPS)
 
 
 def over_tasks(
@@ -78,14 +82,26 @@ def over_tasks(
             task, task_key = item
             estimator = make_estimator(task)
             gradient, _, info = estimator.estimate(task_key, params, estimator.init(params))
-            residuals = Maximum((info.inner_residual, info.linear_residual))
+            residuals = Maximum({name: getattr(info, name) for name in _WORST_OF_TASKS})
             return skeleton.select(gradient), info.value, info.samples, residuals, info.extras
 
         items = LazyStack.computed(lambda index: (step_tasks.take(index), jax.random.fold_in(key, index)), count)
         gradient, value, samples, residuals, extras = batching.mean(estimate_task, items, chunk_size)
-        inner, linear = residuals.value
-        info = Info(value, count * (samples + task_draws), inner_residual=inner, linear_residual=linear, extras=extras)
-        return gradient, state, info
+        return gradient, state, Info(value, count * (samples + task_draws), extras=extras, **residuals.value)
+
+    def review(key: jax.Array, x0: Tree, x: Tree, skeleton: Skeleton, state: Any, history: dict[str, Any]) -> Doubts:
+        drawn, key = draw(key)
+        step_tasks = read(drawn)
+
+        def clears_task(index: jax.Array) -> Maximum:
+            estimator, task_key = make_estimator(step_tasks.take(index)), jax.random.fold_in(key, index)
+            assert estimator.review is not None
+            doubts = estimator.review(task_key, skeleton.fill(x0), skeleton.fill(x), None, history)
+            return Maximum(jax.tree.map(jnp.logical_not, doubts))
+
+        # The history has the largest residuals of any task, so a doubt stands only if they are too large for all.
+        cleared = batching.mean(clears_task, LazyStack.computed(lambda index: index, count), chunk_size)
+        return {name: flag == 0 for name, flag in cleared.value.items()}
 
     example = _example_estimator(make_estimator, lambda: read(draw(jax.random.key(0))[0]).take(0))
     name, settings, per_task = f"over_tasks({example.name or 'Estimator'})", example.settings, example.mean_samples
@@ -96,6 +112,8 @@ def over_tasks(
         draw=draw,
         apply=apply,
         samples=None if per_task is None else count * (float(np.mean(per_task(np.zeros(1, int)))) + task_draws),
+        deterministic=sample_task is None and example.deterministic,
+        review=None if example.review is None else review,
     )
 
 
