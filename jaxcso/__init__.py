@@ -6,13 +6,21 @@ A problem says what to minimise, an estimator gives a gradient for it, and any o
 from jaxcso import problems, recipes
 from jaxcso._backend.samplers import deterministic
 from jaxcso._core.protocol import Estimator, Info
-from jaxcso.bilevel._implicit import aid, amigo, stocbio
-from jaxcso.bilevel._inner import solve_inner
-from jaxcso.bilevel._penalty import f2sa
-from jaxcso.bilevel._problem import BilevelProblem, BlackBox, InnerLoop
-from jaxcso.bilevel._single_loop import darts, saba, soba
-from jaxcso.bilevel._unrolling import itd
-from jaxcso.bilevel._zeroth_order import direct, hozog, pzobo
+from jaxcso.bilevel._problem import BilevelProblem
+from jaxcso.bilevel.methods._aid import aid
+from jaxcso.bilevel.methods._amigo import amigo
+from jaxcso.bilevel.methods._darts import darts
+from jaxcso.bilevel.methods._direct import direct
+from jaxcso.bilevel.methods._f2sa import f2sa
+from jaxcso.bilevel.methods._hozog import hozog
+from jaxcso.bilevel.methods._itd import itd
+from jaxcso.bilevel.methods._pzobo import pzobo
+from jaxcso.bilevel.methods._saba import saba
+from jaxcso.bilevel.methods._soba import soba
+from jaxcso.bilevel.methods._stocbio import stocbio
+from jaxcso.bilevel.solvers._black_box import BlackBox
+from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+from jaxcso.bilevel.solvers._solving import solve_inner
 from jaxcso.cso._bsgd import bsgd, saa
 from jaxcso.cso._levels import jackknife, mlmc
 from jaxcso.cso._problem import CSOProblem

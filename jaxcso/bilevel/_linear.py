@@ -53,24 +53,15 @@ def conjugate_gradient(operator: Operator, b: Tree, steps: int, start: Tree = No
     return v if start is None else optax.tree.add(start, v), indefinite
 
 
-def fixed_point(operator_at: Callable[[Any], Operator], b: Tree, steps: int, step_size: Any, start: Tree) -> Tree:
+def fixed_point(
+    operator_at: Callable[[Any], Operator], b: Tree, steps: int, step_size: Any, start: Tree = None
+) -> Tree:
     """`steps` times v <- v - a (H_i v - b)."""
 
     def iterate(index: jax.Array, v: Tree) -> Tree:
         return trees.add_scaled(v, -step_size, optax.tree.sub(operator_at(index)(v), b))
 
-    return jax.lax.fori_loop(0, steps, iterate, start)
-
-
-def neumann_series(operator_at: Callable[[Any], Operator], b: Tree, steps: int, step_size: Any) -> Tree:
-    """a (r_0 + ... + r_K), where r_0 = b and r_i = r_{i-1} - a H_i r_{i-1}."""
-
-    def iterate(index: jax.Array, loop: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
-        term, total = loop
-        term = trees.add_scaled(term, -step_size, operator_at(index)(term))
-        return term, optax.tree.add(total, term)
-
-    return trees.scale(step_size, jax.lax.fori_loop(0, steps, iterate, (b, b))[1])
+    return jax.lax.fori_loop(0, steps, iterate, trees.zeros(b) if start is None else start)
 
 
 def relative_residual(product: Tree, b: Tree) -> jax.Array:

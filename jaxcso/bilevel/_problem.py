@@ -1,15 +1,17 @@
-"""The bilevel problem, and the two ways to solve its inner level."""
+"""The bilevel problem."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-import jax
-import optax
+import chex
 
 from jaxcso._core import checks
-from jaxcso._core.optimizers import check_optimizer
 from jaxcso._core.partition import Tree
+
+X: TypeAlias = Tree  # the outer variable, or a gradient in it
+Y: TypeAlias = Tree  # the inner variable, or a vector of its shape
+Batch: TypeAlias = Tree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,13 +42,13 @@ class BilevelProblem:
         ... )
     """
 
-    inner_loss: Callable[[Tree, Tree, Tree], Any] | None
-    outer_loss: Callable[[Tree, Tree, Tree], Any]
-    inner_init: Callable[[Tree], Tree]
+    inner_loss: Callable[[X, Y, Batch], Any] | None
+    outer_loss: Callable[[X, Y, Batch], Any]
+    inner_init: Callable[[X], Y]
     _: dataclasses.KW_ONLY
-    sample_inner: Callable[[jax.Array], Tree] | None = None
-    sample_outer: Callable[[jax.Array], Tree] | None = None
-    inner_features: Callable[[Tree, Tree], Tree] | None = None
+    sample_inner: Callable[[chex.PRNGKey], Batch] | None = None
+    sample_outer: Callable[[chex.PRNGKey], Batch] | None = None
+    inner_features: Callable[[X, Batch], Tree] | None = None
     has_aux: bool = False
 
     def __post_init__(self) -> None:
@@ -58,74 +60,7 @@ class BilevelProblem:
         checks.function("inner_features", self.inner_features, "x", "batch", optional=True)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class InnerLoop:
-    """Solves the inner problem by steps of an optax optimizer, each on a fresh batch.
-
-    The optimizer's state is new for each solve. It is handed ``value``, ``grad`` and ``value_fn``, so L-BFGS works.
-
-    Attributes:
-        optimizer: An optax optimizer, or ``x -> optimizer`` to learn its rates.
-        steps: N.
-        warm_start: Whether to start from the last step's solution, in place of ``inner_init(x)``. Methods that
-            differentiate the loop (:func:`itd`, :func:`pzobo`, :func:`hozog`) then see only the N-step Jacobian, and
-            stay biased even when the inner residual is zero.
-
-    Example:
-        >>> inner = jaxcso.InnerLoop(optax.sgd(0.2), steps=100)
-    """
-
-    optimizer: optax.GradientTransformation | Callable[[Tree], optax.GradientTransformation]
-    steps: int
-    _: dataclasses.KW_ONLY
-    warm_start: bool = False
-
-    def __post_init__(self) -> None:
-        if callable(self.optimizer):
-            checks.function("optimizer", self.optimizer, "x")
-        else:
-            check_optimizer("optimizer", self.optimizer)
-        object.__setattr__(self, "steps", checks.count("steps", self.steps))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class BlackBox:
-    """Solves the inner problem on the host, with code that JAX cannot trace.
-
-    :func:`pzobo`, :func:`hozog` and :func:`direct` take one. The solver's error is divided by the smoothing, so solve
-    tightly, and seed anything random. An exception that it raises arrives inside a JAX runtime error, with its own
-    message and traceback.
-
-    Attributes:
-        solve: ``solve(x, y0, batch) -> y``, on NumPy arrays. y has the structure and shapes of y0. The batch is one
-            draw of ``sample_inner``, or ``None``; a key in it arrives as its raw data.
-        warm_start: Whether y0 is the last step's solution, in place of ``inner_init(x)``.
-
-    Example:
-        >>> inner = jaxcso.BlackBox(lambda x, y0, batch: np.linalg.solve(np.diag([1.0, 2.0, 4.0]), x))
-        >>> jaxcso.solve_inner(bilevel_problem, inner, jnp.ones(3), jax.random.key(0)).tolist()
-        [1.0, 0.5, 0.25]
-    """
-
-    solve: Callable[[Tree, Tree, Tree], Tree]
-    _: dataclasses.KW_ONLY
-    warm_start: bool = False
-
-    def __post_init__(self) -> None:
-        checks.function("solve", self.solve, "x", "y0", "batch")
-
-
 def check_problem(problem: Any, *, needs_inner_loss: bool = True) -> None:
     checks.instance("problem", problem, BilevelProblem, "a BilevelProblem; a CSOProblem takes bsgd, mlmc and so on")
     if needs_inner_loss and problem.inner_loss is None:
         raise ValueError("problem.inner_loss is None. Give it one, or pass a BlackBox to pzobo, hozog or direct.")
-
-
-def check_solver(problem: Any, inner: Any, *, differentiated_by: str | None = None) -> None:
-    checks.instance("inner", inner, InnerLoop | BlackBox, "jaxcso.InnerLoop(optimizer, steps) or a BlackBox")
-    if differentiated_by and isinstance(inner, BlackBox):
-        raise TypeError(
-            f"inner is a BlackBox, and {differentiated_by} needs derivatives of the inner problem. "
-            "Pass an InnerLoop, or use pzobo, hozog or direct, which take a BlackBox."
-        )
-    check_problem(problem, needs_inner_loss=isinstance(inner, InnerLoop))

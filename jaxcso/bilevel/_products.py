@@ -3,26 +3,31 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
+from optax.tree import sub
 
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
-from jaxcso.bilevel import _guards
-from jaxcso.bilevel._losses import Losses
+from jaxcso._core.trees import add_scaled, scale
+from jaxcso.bilevel._inner_problem import Features, InnerProblem
+from jaxcso.bilevel._problem import Batch, X, Y
+
+RESOLUTION = 256  # the fewest units in the last place that a difference may span
+
+Products: TypeAlias = Callable[[Y], tuple[X, Y]]  # v -> (Jv, Hv), in float32 or wider
 
 
 @dataclasses.dataclass(frozen=True)
-class Curvature:
+class InnerDerivatives:
     """The inner loss at one (x, y, batch), with the features computed once. XLA drops a product that is not used."""
 
-    g_y: Tree
-    products: Callable[[Tree], tuple[Tree, Tree]]  # v -> (Jv, Hv), in float32 or wider
-    second_opinion: Callable[[Tree], tuple[Tree, Tree]]  # the same with another step, to expose a poor difference
-    g_y_at: Callable[[Tree], Tree]  # the gradient at another y
+    grad_y: Y
+    products: Products
+    products_with_other_step: Products  # they differ only if a finite difference is poor
 
 
 def uses_differences(hessian: str) -> bool:
@@ -30,27 +35,23 @@ def uses_differences(hessian: str) -> bool:
     return hessian == "finite_difference"
 
 
-def curvature(hessian: str, losses: Losses, x: Tree, y: Tree, batch: Tree) -> Curvature:
-    return (differenced if uses_differences(hessian) else _exact)(losses, x, y, batch)
+def exact_derivatives(inner: InnerProblem, y: Y, batch: Batch) -> InnerDerivatives:
+    features, loss = _on_features(inner, batch)
+    grad_y, pullback = jax.vjp(jax.grad(loss, 1), features.floats, y)
 
-
-def _exact(losses: Losses, x: Tree, y: Tree, batch: Tree) -> Curvature:
-    features, to_x, loss = _on_features(losses, x, batch)
-    g_y, pullback = jax.vjp(jax.grad(loss, 1), features, y)
-
-    def products(v: Tree) -> tuple[Tree, Tree]:
+    def products(v: Y) -> tuple[X, Y]:
         in_features, in_y = pullback(trees.cast_like(v, y))
-        return trees.widen((to_x(in_features)[0], in_y))
+        return trees.widen((features.pull_back(in_features), in_y))
 
-    return Curvature(g_y, products, products, functools.partial(jax.grad(loss, 1), features))
+    return InnerDerivatives(trees.widen(grad_y), products, products)
 
 
-def differenced(losses: Losses, x: Tree, y: Tree, batch: Tree, radius: float | None = None) -> Curvature:
+def differenced_derivatives(inner: InnerProblem, y: Y, batch: Batch, radius: float | None = None) -> InnerDerivatives:
     """Central differences of g_x and g_y along v, with y moved by `radius`, or by what suits the dtype."""
-    features, to_x, loss = _on_features(losses, x, batch)
+    features, loss = _on_features(inner, batch)
     epsilon = trees.epsilon(y)
 
-    def products(v: Tree, share: float = 1.0) -> tuple[Tree, Tree]:
+    def products(v: Y, share: float = 1.0) -> tuple[X, Y]:
         size = trees.largest(v)
         v = trees.divide(v, trees.nonzero(size))
         length = trees.nonzero(optax.tree.norm(v))
@@ -58,16 +59,15 @@ def differenced(losses: Losses, x: Tree, y: Tree, batch: Tree, radius: float | N
         if radius is None:  # the cube root balances rounding against the third derivative
             step = share * epsilon ** (1 / 3) * (1 + y_scale)
         else:
-            step = jnp.maximum(radius / length, _guards.RESOLUTION * epsilon * y_scale)
-        ahead, behind = (jax.grad(loss, (0, 1))(features, trees.add_scaled(y, s, v)) for s in (step, -step))
-        in_features, in_y = trees.scale(size / (2 * step), optax.tree.sub(ahead, behind))
-        return to_x(in_features)[0], in_y
+            step = jnp.maximum(radius / length, RESOLUTION * epsilon * y_scale)
+        ahead, behind = (jax.grad(loss, (0, 1))(features.floats, add_scaled(y, s, v)) for s in (step, -step))
+        in_features, in_y = scale(size / (2 * step), sub(ahead, behind))
+        return features.pull_back(in_features), in_y
 
-    g_y_at = functools.partial(jax.grad(loss, 1), features)
-    return Curvature(g_y_at(y), products, functools.partial(products, share=0.5), g_y_at)
+    return InnerDerivatives(jax.grad(loss, 1)(features.floats, y), products, functools.partial(products, share=0.5))
 
 
-def _on_features(losses: Losses, x: Tree, batch: Tree) -> tuple[Tree, Any, Callable[[Tree, Tree], jax.Array]]:
-    """The floats of the features, their pullback to x, and the inner loss as a function of them and y."""
-    features, to_x, skeleton = losses.linearised_features(x, batch)
-    return features, to_x, lambda features, y: losses.inner_from_features(skeleton.fill(features), y, batch)
+def _on_features(inner: InnerProblem, batch: Batch) -> tuple[Features, Callable[[Tree, Y], jax.Array]]:
+    """The features, and the inner loss as a function of their floats and y."""
+    features = inner.features(batch)
+    return features, lambda floats, y: inner.losses.inner_from_features(features.fill(floats), y, batch)

@@ -1,86 +1,73 @@
-"""Iterative differentiation: reverse mode through the inner loop."""
+"""Derivatives through the steps of a solver."""
 
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
+import jax.numpy as jnp
 
 from jaxcso._backend import hardware
-from jaxcso._core import checks, trees
+from jaxcso._backend.batching import LazyStack
+from jaxcso._core import trees
 from jaxcso._core.partition import Tree, is_float
-from jaxcso._core.protocol import Estimator
-from jaxcso._core.trees import size_in_bytes
 from jaxcso.bilevel import _guards
-from jaxcso.bilevel._inner import Descent, solver_batches, solver_settings
-from jaxcso.bilevel._losses import Batches
-from jaxcso.bilevel._method import Outcome, Point, bilevel_estimator
-from jaxcso.bilevel._problem import BilevelProblem, InnerLoop, check_solver
+from jaxcso.bilevel._inner_problem import InnerProblem, Solution
+from jaxcso.bilevel._oracle import BilevelOracle
+from jaxcso.bilevel._problem import X, Y
+from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
 
 
-def itd(
-    problem: BilevelProblem, inner: InnerLoop, *, truncate: int | None = None, checkpoint: bool = False
-) -> Estimator:
-    """The exact gradient of the outer loss after N inner steps, by reverse mode through them.
+@dataclasses.dataclass(frozen=True)
+class Unrolling:
+    solver: InnerLoop
+    skipped: int  # the first steps, which are not differentiated
+    checkpoint: bool
 
-    It follows x into ``inner_init`` and the inner optimizer too, and is right with a projection or frozen parts. Its
-    memory grows with N. Through Adam, set ``eps_root``.
+    def solve(self, oracle: BilevelOracle, x: X, batches: LazyStack) -> tuple[Solution, Callable[[Y], X]]:
+        """The solution, and the product of a vector with its Jacobian in x."""
+        y, pullback, report = self._linearise(oracle, x, batches)
+        return Solution(y, report), lambda cotangent: pullback(trees.cast_like(cotangent, y))[0]
 
-    Args:
-        problem: The problem.
-        inner: The inner loop, without a line search.
-        truncate: Differentiate only this many last steps.
-        checkpoint: Keep about ``2 sqrt(N)`` iterates and recompute the rest, for two more forward passes.
+    @property
+    def guards(self) -> list[_guards.Guard]:
+        truncation = [_guards.truncation_keeps_start] if self.skipped else []
+        return [_guards.can_unroll, _guards.warm_start_keeps_start, *truncation, self._fits_in_memory]
 
-    Example:
-        Three steps of MAML.
-
-        >>> loss = lambda x, y, batch: y**2 / 2
-        >>> problem = jaxcso.BilevelProblem(loss, loss, inner_init=lambda x: x)
-        >>> estimator = jaxcso.itd(problem, jaxcso.InnerLoop(optax.sgd(0.1), steps=3))
-        >>> gradient, _, _ = estimator.estimate(jax.random.key(0), 1.0, estimator.init(1.0))
-        >>> round(float(gradient), 4)
-        0.5314
-
-    References:
-        Franceschi, Donini, Frasconi and Pontil, Forward and Reverse Gradient-Based Hyperparameter Optimization,
-        ICML 2017.
-    """
-    check_solver(problem, inner, differentiated_by="itd")
-    truncate = checks.optional_count("truncate", truncate)
-    skipped = max(0, inner.steps - (truncate or inner.steps))
-
-    def unroll(point: Point) -> tuple[Tree, Any, jax.Array]:
-        """y, its pullback to x, and the inner residual."""
-        losses, batches = point.losses, point.batches[0]
-
-        def solution(x: Tree) -> tuple[Tree, jax.Array]:
-            descent = Descent.of(losses, inner, x, batches)
-            carry = descent.begin(point.y if inner.warm_start or skipped else losses.start(x))
-            if skipped:
-                early = Descent.of(losses, inner, point.x, batches)
+    def _linearise(self, oracle: BilevelOracle, point: X, batches: LazyStack) -> tuple[Y, Any, Any]:
+        def solution(x: X) -> tuple[Y, Any]:
+            descent = Descent.of(self.solver, InnerProblem(oracle.losses, x), batches)
+            iterate = descent.begin(oracle.start(point if self.skipped else x))
+            if self.skipped:
+                early = Descent.of(self.solver, InnerProblem(oracle.losses, point), batches)
+                reached = early.advance(early.begin(oracle.start(point)), 0, self.skipped)
                 # A rate that the optimizer keeps in its state must keep its derivative.
-                carry = jax.tree.map(_with_derivative_of, early.advance(early.begin(point.y), 0, skipped), carry)
-            return descent.finish(descent.advance(carry, skipped, inner.steps, checkpoint=checkpoint))
+                iterate = jax.tree.map(_with_derivative_of, reached, iterate)
+            if self.checkpoint:
+                iterate = _in_segments(descent.step, iterate, self.skipped, self.solver.steps)
+            else:
+                iterate = descent.advance(iterate, self.skipped, self.solver.steps)
+            solved = descent.finish(iterate)
+            return solved.y, solved.residual
 
-        return jax.vjp(solution, point.x, has_aux=True)
+        return jax.vjp(solution, point, has_aux=True)
 
-    def rule(point: Point) -> Outcome:
-        y, pullback, residual = unroll(point)
-        outer = point.losses.outer_gradients(point.x, y, point.batch(1))
-        gradient = optax.tree.add(outer.f_x, pullback(trees.cast_like(outer.f_y, y))[0])
-        return Outcome(gradient, y, outer.value, outer.extras, residual)
-
-    def check(point: Point) -> None:
-        _guards.can_unroll(point, inner)
-        _guards.warm_start_keeps_start("itd", point, inner)
-        if skipped:
-            _guards.keeps_start("itd with truncation", point)
-        stored = size_in_bytes(unroll(point)[1])
+    def _fits_in_memory(self, now: _guards.Situation) -> None:
+        stored = trees.size_in_bytes(self._linearise(now.oracle, now.x, now.inner_batches)[1])
         hardware.require_memory(stored, "Unrolling", "Lower the inner steps, or pass checkpoint=True or truncate=k.")
 
-    batches = [solver_batches(problem, inner), Batches(problem.sample_outer)]
-    settings = {"truncate": truncate, **solver_settings(inner)}
-    return bilevel_estimator("itd", settings, problem, rule, batches=batches, warm_start=inner.warm_start, check=check)
+
+def _in_segments(step: Callable[[Tree, jax.Array], Tree], iterate: Tree, first: int, stop: int) -> Tree:
+    """Reverse mode then keeps an iterate for each of sqrt(N) segments, and for each step of one segment."""
+    keep_input_only = functools.partial(jax.checkpoint, prevent_cse=False)
+    one_step = keep_input_only(lambda iterate, index: (step(iterate, index), None))
+    segment = keep_input_only(lambda iterate, indices: jax.lax.scan(one_step, iterate, indices))
+    indices, length = jnp.arange(first, stop, dtype=jnp.int32), math.isqrt(stop - first)
+    whole = indices.size // length * length
+    iterate = jax.lax.scan(segment, iterate, indices[:whole].reshape(-1, length))[0]
+    return jax.lax.scan(one_step, iterate, indices[whole:])[0] if whole < indices.size else iterate
 
 
 def _with_derivative_of(value: Any, source: Any) -> Any:

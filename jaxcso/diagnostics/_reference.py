@@ -7,11 +7,12 @@ import numpy as np
 import optax
 
 from jaxcso._backend.program import Program
-from jaxcso._core import checks
+from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree
-from jaxcso.bilevel._implicit import aid
 from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._problem import BilevelProblem, InnerLoop
+from jaxcso.bilevel._problem import BilevelProblem
+from jaxcso.bilevel.methods._aid import aid
+from jaxcso.bilevel.solvers._inner_loop import InnerLoop
 from jaxcso.diagnostics._repeats import flatten
 
 _SOLVER_STEPS = 500
@@ -49,7 +50,7 @@ def solved_hypergradient(problem: BilevelProblem, x: Tree, skeleton: Skeleton) -
         x, skeleton = arguments
         losses, y0 = Losses.at(problem, x, skeleton)
         gradient, _, info = estimator.estimate(jax.random.key(0), skeleton.fill(x), estimator.init(skeleton.fill(x)))
-        return flatten(skeleton.select(gradient)), info, losses.inner_residual(x, y0, None)
+        return flatten(skeleton.select(gradient)), info, trees.norm(jax.grad(losses.inner, 1)(x, y0, None))
 
     gradient, info, first_residual = Program(solve, (x, skeleton), None)((x, skeleton))
     # A start that is already a solution leaves nothing to reduce.

@@ -1,0 +1,69 @@
+"""All that a bilevel method may ask of its problem."""
+
+import dataclasses
+
+import chex
+import jax
+
+from jaxcso._backend.batching import LazyStack
+from jaxcso._core import trees
+from jaxcso.bilevel._inner_problem import InnerProblem, Solution
+from jaxcso.bilevel._losses import Losses, OuterGradients
+from jaxcso.bilevel._problem import Batch, X, Y
+from jaxcso.bilevel._products import InnerDerivatives, differenced_derivatives, exact_derivatives
+from jaxcso.bilevel.solvers._solving import InnerSolver, solve
+
+
+@dataclasses.dataclass(frozen=True)
+class BilevelOracle:
+    """A bilevel problem during one step. Only the members described here are public.
+
+    x and y are trees of floats, with ``None`` where the user's trees hold anything else. The oracle puts those leaves
+    back, and applies ``inner_features``. g is the inner loss and f the outer.
+
+    Attributes:
+        count: The number of steps made before this one, for schedules.
+        key: A key for the method's own draws.
+    """
+
+    count: jax.Array
+    key: chex.PRNGKey
+    losses: Losses
+    solver: InnerSolver | None
+    warm_y: Y | None
+    differences: bool
+    shares_features: bool  # between a solve and the products at its solution
+
+    def inner_loss(self, x: X, y: Y, batch: Batch) -> jax.Array:
+        """g, to differentiate as you like."""
+        return self.losses.inner(x, y, batch)
+
+    def outer_loss(self, x: X, y: Y, batch: Batch) -> jax.Array:
+        """f, to differentiate as you like."""
+        return self.losses.outer(x, y, batch)[0]
+
+    def inner(self, x: X, y: Y, batch: Batch) -> InnerDerivatives:
+        """g at a point, with ``grad_y`` and ``products(v) -> (Jv, Hv)``, all in float32 or wider.
+
+        H is the Hessian in y, and ``Jv = grad_x <g_y, v>``. A product that you do not use is not computed.
+        """
+        return self.derivatives(InnerProblem(self.losses, x, differentiable=True), y, batch)
+
+    def outer(self, x: X, y: Y, batch: Batch) -> OuterGradients:
+        """f at a point, with ``value``, and ``grad_x`` and ``grad_y`` in float32 or wider."""
+        (value, extras), gradients = jax.value_and_grad(self.losses.outer, (0, 1), has_aux=True)(x, y, batch)
+        return OuterGradients(value, extras, *trees.widen(gradients))
+
+    def start(self, x: X) -> Y:
+        """Where a solve at x starts: ``inner_init(x)``, with its derivative, or the last y under a warm start."""
+        y = self.losses.start(x) if self.warm_y is None else self.warm_y
+        return trees.widen(y) if self.differences else y
+
+    def solve(self, x: X, y0: Y, batches: LazyStack) -> Solution:
+        """Runs the method's inner solver from y0 on ``batch.solve``. The result has ``y`` and its ``residual``."""
+        if self.solver is None:
+            raise ValueError("step calls oracle.solve, but the method has no solver. Pass bilevel_estimator inner=.")
+        return solve(self.solver, InnerProblem(self.losses, x, differentiable=self.shares_features), y0, batches)
+
+    def derivatives(self, inner: InnerProblem, y: Y, batch: Batch) -> InnerDerivatives:
+        return (differenced_derivatives if self.differences else exact_derivatives)(inner, y, batch)

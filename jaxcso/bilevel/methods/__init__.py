@@ -1,0 +1,1 @@
+"""One file for each bilevel method, with its equations in the function ``step``."""

@@ -1,0 +1,48 @@
+"""DARTS: the gradient through one inner step."""
+
+import optax
+
+from jaxcso._core import checks
+from jaxcso._core.protocol import Estimator
+from jaxcso._core.trees import add_scaled
+from jaxcso.bilevel import _guards
+from jaxcso.bilevel._batches import NamedBatches
+from jaxcso.bilevel._estimator import Step, build_method
+from jaxcso.bilevel._inner_problem import InnerProblem
+from jaxcso.bilevel._oracle import BilevelOracle
+from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
+from jaxcso.bilevel._products import differenced_derivatives
+
+_RADIUS = 0.01  # e |w|
+
+
+def darts(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule) -> Estimator:
+    """The gradient through one inner step, with its second-order term by a finite difference.
+
+    With ``y' = y - a g_y``, ``w = f_y(x, y')`` and ``e = 0.01/|w|``, the estimate is
+    ``f_x(x, y') - a (g_x(x, y + ew) - g_x(x, y - ew))/(2e)``. Then ``y <- y'``. In effect it takes ``a I`` for the
+    inverse Hessian, so it stays biased when y has converged.
+
+    Args:
+        problem: The problem.
+        step_size: a: a number or a schedule.
+
+    Example:
+        >>> estimator = jaxcso.darts(bilevel_problem, step_size=0.2)
+
+    References:
+        Liu, Simonyan and Yang, DARTS: Differentiable Architecture Search, ICLR 2019.
+    """
+    check_problem(problem)
+    step_size_at = checks.rate("step_size", step_size)
+
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, memory: None) -> Step:
+        a = step_size_at(oracle.count)
+        g = differenced_derivatives(InnerProblem(oracle.losses, x, differentiable=True), y, batch.inner, _RADIUS)
+        y = add_scaled(y, -a, g.grad_y)
+        f = oracle.outer(x, y, batch.outer)
+        Jw, _ = g.products(f.grad_y)  # (g_x(x, y + ew) - g_x(x, y - ew))/(2e) at the old y, with w = f_y
+        return Step(add_scaled(f.grad_x, -a, Jw), y, outer=f)
+
+    settings = {"step_size": step_size}
+    return build_method("darts", problem, step, settings=settings, guards=[_guards.keeps_start], differences=True)

@@ -1,0 +1,88 @@
+"""F2SA: the hypergradient from first derivatives of a penalised inner problem."""
+
+import dataclasses
+
+import chex
+import jax
+import optax
+
+from jaxcso._core import checks
+from jaxcso._core.protocol import Estimator
+from jaxcso._core.trees import scale
+from jaxcso.bilevel import _guards
+from jaxcso.bilevel._batches import Batches, NamedBatches
+from jaxcso.bilevel._estimator import Step, build_method
+from jaxcso.bilevel._inner_problem import InnerProblem, Objective
+from jaxcso.bilevel._oracle import BilevelOracle
+from jaxcso.bilevel._problem import BilevelProblem, X, Y
+from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
+from jaxcso.bilevel.solvers._solving import check_solver
+
+
+def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: bool = False) -> Estimator:
+    """A fully first-order hypergradient, from two inner solves on the same batches.
+
+    With ``y_s = argmin g + s f``, the hypergradient is the derivative of ``g_x(x, y_s) + s f_x(x, y_s)`` in s at 0.
+    This takes its difference with ``s = 1/penalty``. It is right with a projection onto a fixed set too.
+    ``info.inner_residual`` is the worse of the two solves'.
+
+    Args:
+        problem: The problem.
+        inner: The inner loop. With a warm start, both solutions are carried.
+        penalty: 1/s. The bias falls like s, and rounding errors grow like 1/s.
+        central: Whether to take the difference between s and -s, in place of s and 0. The bias then falls like s^2,
+            but ``g - s f`` must be strongly convex: a penalty above ``L_f/mu_g``. The state's y is the mean of the two.
+
+    Example:
+        >>> estimator = jaxcso.f2sa(bilevel_problem, jaxcso.InnerLoop(optax.sgd(0.2), 100), penalty=100, central=True)
+        >>> gradient, state, info = estimator.estimate(jax.random.key(0), jnp.ones(3), estimator.init(jnp.ones(3)))
+        >>> [round(value, 2) for value in gradient.tolist()]
+        [1.0, 0.25, 0.06]
+
+    References:
+        Kwon, Kwon, Wright and Nowak, A Fully First-Order Method for Stochastic Bilevel Optimization, ICML 2023.
+    """
+    check_solver(problem, inner, differentiated_by="f2sa")
+    penalty = checks.positive("penalty", penalty)
+    high = 1 / penalty
+    low = -high if central else 0.0
+
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, starts: tuple[Y, Y] | None) -> Step:
+        plain = Descent.of(inner, InnerProblem(oracle.losses, x), batch.solve)
+
+        def penalised(s: chex.Numeric) -> Descent:
+            def objective_at(index: chex.Numeric) -> Objective:
+                g, outer_batch = plain.objective_at(index), batch.penalty.take(index)
+                return lambda y: g(y) + s * oracle.outer_loss(x, y, outer_batch)
+
+            return dataclasses.replace(plain, objective_at=objective_at)
+
+        start_high, start_low = starts or (y, y)
+        at_high = penalised(high).solve(start_high)
+        at_low = (penalised(low) if central else plain).solve(start_low)
+        ys = at_high.y, at_low.y
+
+        def difference(x: X) -> jax.Array:
+            """Of g + s f between the two solutions, over that of s."""
+            g_high, g_low = map(InnerProblem(oracle.losses, x).objective(batch.cross_term), ys)
+            f_high, f_low = (oracle.outer_loss(x, y, batch.outer) for y in ys)
+            return (g_high - g_low) / (high - low) + ((f_high + f_low) / 2 if central else f_high)
+
+        y = scale(0.5, optax.tree.add(*ys)) if central else at_low.y
+        solution = at_low.or_worse(at_high)
+        return Step(jax.grad(difference)(x), dataclasses.replace(solution, y=y), starts and ys)
+
+    def resolves_penalty(now: _guards.Situation) -> None:
+        _guards.resolves_step("penalty", penalty, high, now.y, lambda least: f"Pass {1 / least:.0f} or less")
+
+    return build_method(
+        "f2sa",
+        problem,
+        step,
+        solver=inner,
+        batches={"penalty": Batches("outer", inner.steps), "cross_term": Batches("inner")},
+        settings={"penalty": penalty, "central": central},
+        guards=[resolves_penalty, _guards.resolves_outer_loss, *_guards.STATIONARY_IN_A_FIXED_SET],
+        init_memory=(lambda x, y: (y, y)) if inner.warm_start else None,
+        differences=True,
+    )

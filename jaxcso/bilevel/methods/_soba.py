@@ -1,0 +1,60 @@
+"""SOBA: one stochastic step of y and of v for each step of x."""
+
+import optax
+from optax.tree import sub
+
+from jaxcso._core import checks
+from jaxcso._core.protocol import Estimator
+from jaxcso._core.trees import add_scaled
+from jaxcso.bilevel import _guards
+from jaxcso.bilevel._batches import NamedBatches
+from jaxcso.bilevel._estimator import Step, build_method, zero_vector
+from jaxcso.bilevel._linear import relative_residual
+from jaxcso.bilevel._oracle import BilevelOracle
+from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
+from jaxcso.bilevel._products import uses_differences
+
+
+def soba(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule, hessian: str = "exact") -> Estimator:
+    """Moves y and the linear system's v by one stochastic step each, for each step of x.
+
+    At the old point, on one inner and one outer batch: ``y <- y - a g_y``, ``v <- v - a (Hv - f_y)``, and the estimate
+    is ``f_x - Jv``. It is right once y and v have settled, so x must move more slowly than they do. With constant
+    steps, the batch noise sets a floor.
+
+    Args:
+        problem: The problem.
+        step_size: a: a number or a schedule.
+        hessian: ``"exact"`` or ``"finite_difference"``.
+
+    Example:
+        >>> estimator = jaxcso.soba(bilevel_problem, step_size=0.2)
+        >>> result = jaxcso.run(estimator, optax.sgd(0.0), jnp.ones(3), key=jax.random.key(0), steps=100)
+        >>> [round(value, 3) for value in result.estimator_state.y.tolist()]
+        [1.0, 0.5, 0.25]
+
+    References:
+        Dagréou, Ablin, Vaiter and Moreau, A Framework for Bilevel Optimization that Enables Stochastic and Global
+        Variance Reduction Algorithms, NeurIPS 2022.
+    """
+    check_problem(problem)
+    step_size_at = checks.rate("step_size", step_size)
+
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, v: Y) -> Step:
+        a = step_size_at(oracle.count)
+        g = oracle.inner(x, y, batch.inner)
+        f = oracle.outer(x, y, batch.outer)
+        Jv, Hv = g.products(v)  # the paper's v is -v
+        y = add_scaled(y, -a, g.grad_y)
+        v = add_scaled(v, -a, sub(Hv, f.grad_y))
+        return Step(sub(f.grad_x, Jv), y, v, outer=f, linear_residual=relative_residual(Hv, f.grad_y))
+
+    return build_method(
+        "soba",
+        problem,
+        step,
+        settings={"step_size": step_size, "hessian": hessian},
+        guards=[_guards.keeps_start],
+        init_memory=zero_vector,
+        differences=uses_differences(hessian),
+    )

@@ -1,0 +1,50 @@
+"""stocBiO: implicit differentiation with a Neumann series."""
+
+import jax
+import optax
+from optax.tree import sub
+
+from jaxcso._core import checks
+from jaxcso._core.protocol import Estimator
+from jaxcso._core.trees import add_scaled, scale
+from jaxcso.bilevel._batches import NamedBatches
+from jaxcso.bilevel._estimator import Step
+from jaxcso.bilevel._linear_system import LinearSystem, implicit_method
+from jaxcso.bilevel._oracle import BilevelOracle
+from jaxcso.bilevel._problem import BilevelProblem, X, Y
+from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+
+
+def stocbio(
+    problem: BilevelProblem, inner: InnerLoop, *, steps: int, step_size: optax.ScalarOrSchedule, hessian: str = "exact"
+) -> Estimator:
+    """Implicit differentiation with a Neumann series, each term on a fresh batch.
+
+    ``r_0 = f_y``, ``r_i = r_{i-1} - a H_i r_{i-1}`` and ``v = a (r_0 + ... + r_K)``. The estimate is ``f_x - Jv``, on
+    another batch. The arguments are those of :func:`aid`.
+
+    Example:
+        >>> estimator = jaxcso.stocbio(bilevel_problem, jaxcso.InnerLoop(optax.sgd(0.2), 50), steps=30, step_size=0.2)
+
+    References:
+        Ji, Yang and Liang, Bilevel Optimization: Convergence Analysis and Enhanced Design, ICML 2021.
+    """
+    steps, step_size_at = checks.count("steps", steps), checks.rate("step_size", step_size)
+
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, _: None) -> Step:
+        solution = oracle.solve(x, y, batch.solve)
+        f = oracle.outer(x, solution.y, batch.outer)
+        system, a = LinearSystem(oracle, solution, f.grad_y, batch), step_size_at(oracle.count)
+
+        def add_term(i: jax.Array, series: tuple[Y, Y]) -> tuple[Y, Y]:
+            r, total = series
+            r = add_scaled(r, -a, system.hessian(i)(r))
+            return r, optax.tree.add(total, r)
+
+        _, total = jax.lax.fori_loop(0, steps, add_term, (system.f_y, system.f_y))
+        v = scale(a, total)
+        return Step(sub(f.grad_x, system.cross_term(v)), solution, outer=f, linear_residual=system.residual(v))
+
+    return implicit_method(
+        "stocbio", problem, inner, step, solver="neumann", steps=steps, step_size=step_size, hessian=hessian
+    )

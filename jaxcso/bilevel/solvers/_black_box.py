@@ -1,0 +1,66 @@
+"""Calls a host solver from inside a compiled program."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcso._core import checks
+from jaxcso._core.partition import Skeleton, is_key
+from jaxcso.bilevel._losses import Losses
+from jaxcso.bilevel._problem import Batch, X, Y
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BlackBox:
+    """Solves the inner problem on the host, with code that JAX cannot trace.
+
+    :func:`pzobo`, :func:`hozog` and :func:`direct` take one. The solver's error is divided by the smoothing, so solve
+    tightly, and seed anything random. An exception that it raises arrives inside a JAX runtime error, with its own
+    message and traceback.
+
+    Attributes:
+        solve: ``solve(x, y0, batch) -> y``, on NumPy arrays. y has the structure and shapes of y0. The batch is one
+            draw of ``sample_inner``, or ``None``; a key in it arrives as its raw data.
+        warm_start: Whether y0 is the last step's solution, in place of ``inner_init(x)``.
+
+    Example:
+        >>> inner = jaxcso.BlackBox(lambda x, y0, batch: np.linalg.solve(np.diag([1.0, 2.0, 4.0]), x))
+        >>> jaxcso.solve_inner(bilevel_problem, inner, jnp.ones(3), jax.random.key(0)).tolist()
+        [1.0, 0.5, 0.25]
+    """
+
+    solve: Callable[[X, Y, Batch], Y]
+    _: dataclasses.KW_ONLY
+    warm_start: bool = False
+
+    def __post_init__(self) -> None:
+        checks.function("solve", self.solve, "x", "y0", "batch")
+
+
+def solve_on_host(solver: BlackBox, losses: Losses, x: X, y0: Y, batch: Batch) -> Y:
+    def call(x: X, x_skeleton: Skeleton, y0: Y, y_skeleton: Skeleton, batch: Batch) -> Y:
+        solution = solver.solve(x_skeleton.fill(x), y_skeleton.fill(y0), batch)
+        try:
+            return jax.tree.map(_conform, y0, y_skeleton.select(solution))
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                "BlackBox's solve must return y with the structure and shapes of y0, "
+                f"{jax.tree.map(np.shape, y0)}, but returned a {type(solution).__name__}: {error}. Reshape it."
+            ) from None
+
+    arguments = (x, losses.x_skeleton, y0, losses.y_skeleton, batch)
+    arguments = jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, arguments)
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), y0)
+    # The solver gets copies, which it may overwrite.
+    return jax.pure_callback(
+        lambda arguments: call(*jax.tree.map(np.array, arguments)), shapes, arguments, vmap_method="sequential"
+    )
+
+
+def _conform(model: np.ndarray, leaf: Any) -> np.ndarray:
+    if leaf is None or np.shape(leaf) != model.shape:
+        raise ValueError(f"{None if leaf is None else np.shape(leaf)} stands where {model.shape} should")
+    return np.asarray(leaf, model.dtype)
