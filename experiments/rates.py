@@ -46,7 +46,7 @@ class Settings(harness.Settings):
 def noisy(outer: Function, inner: Callable[[Any, Any], Any]) -> jaxcso.CSOProblem:
     """The problem of ``outer`` at the mean of ``inner(z, eta)``, with standard normal eta and no outer noise."""
     return jaxcso.CSOProblem(
-        sample_outer=lambda key: 0.0,
+        sample_outer=jaxcso.deterministic(lambda key: 0.0),
         sample_inner=lambda key, xi: jax.random.normal(key),
         inner=lambda z, xi, eta: inner(z, eta),
         outer=lambda z, xi, mean: outer(mean),

@@ -3,7 +3,7 @@
 A problem says what to minimise, an estimator gives a gradient for it, and any optax optimizer takes the step.
 """
 
-from jaxcso import problems, recipes
+from jaxcso import extend, problems, recipes
 from jaxcso._backend.samplers import deterministic
 from jaxcso._core.protocol import Estimator, Info
 from jaxcso.bilevel._problem import BilevelProblem
@@ -21,11 +21,15 @@ from jaxcso.bilevel.methods._stocbio import stocbio
 from jaxcso.bilevel.solvers._black_box import BlackBox
 from jaxcso.bilevel.solvers._inner_loop import InnerLoop
 from jaxcso.bilevel.solvers._solving import solve_inner
-from jaxcso.cso._bsgd import bsgd, saa
-from jaxcso.cso._levels import jackknife, mlmc
 from jaxcso.cso._problem import CSOProblem
-from jaxcso.cso._spider import bspiderboost, spider
-from jaxcso.cso._trackers import msvr, sox
+from jaxcso.cso.methods._bsgd import bsgd
+from jaxcso.cso.methods._bspiderboost import bspiderboost
+from jaxcso.cso.methods._jackknife import jackknife
+from jaxcso.cso.methods._mlmc import mlmc
+from jaxcso.cso.methods._msvr import msvr
+from jaxcso.cso.methods._saa import saa
+from jaxcso.cso.methods._sox import sox
+from jaxcso.cso.methods._spider import spider
 from jaxcso.diagnostics._diagnose import diagnose
 from jaxcso.diagnostics._diagnosis import Diagnosis
 from jaxcso.diagnostics._stationarity import moreau_stationarity
@@ -56,6 +60,7 @@ __all__ = [
     "deterministic",
     "diagnose",
     "direct",
+    "extend",
     "f2sa",
     "hozog",
     "itd",

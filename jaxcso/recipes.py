@@ -15,8 +15,8 @@ import optax
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimator
-from jaxcso.cso import _bsgd, _spider
 from jaxcso.cso._problem import CSOProblem
+from jaxcso.cso.methods import _bsgd, _bspiderboost
 from jaxcso.running._result import Result
 from jaxcso.running._run import run
 from jaxcso.running._transforms import project
@@ -177,7 +177,7 @@ def bspiderboost(
     smoothness = checks.positive("The smoothness from outer_smoothness and inner_smoothness", s_g * l_f + s_f * l_g**2)
     refresh_samples = math.ceil(120 * (l_f * l_g / eps) ** 2)
     period = math.ceil(math.sqrt(refresh_samples))
-    estimator = _spider.bspiderboost(
+    estimator = _bspiderboost.bspiderboost(
         problem,
         inner_samples=max(1, math.ceil(120 * (l_g * s_f * sigma / eps) ** 2)),
         refresh_samples=refresh_samples,

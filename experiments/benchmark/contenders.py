@@ -70,7 +70,11 @@ def first_gradient(estimator: jaxcso.Estimator, x0: Any) -> Any:
 
 
 def with_draws(problem: jaxcso.CSOProblem, xi: Any, etas: Any) -> jaxcso.CSOProblem:
-    return dataclasses.replace(problem, sample_outer=lambda key: xi, sample_inner_batch=lambda key, xi, m: etas)
+    return dataclasses.replace(
+        problem,
+        sample_outer=jaxcso.deterministic(lambda key: xi),
+        sample_inner_batch=jaxcso.deterministic(lambda key, xi, m: etas),
+    )
 
 
 def first_direction(x0: Any) -> Any:

@@ -52,8 +52,8 @@ def deterministic(sampler: Callable[_Arguments, Tree]) -> Callable[_Arguments, T
     return marked
 
 
-def warn_if_key_is_ignored(name: str, sample: Callable[[chex.PRNGKey], Tree] | None) -> None:
-    """Warns if all or part of `sample(key)` would be frozen by compiling. It only traces."""
+def warn_if_key_is_ignored(name: str, sample: Callable[[chex.PRNGKey], Tree] | None) -> bool:
+    """Warns if all or part of `sample(key)` would be frozen by compiling, and says whether it did. It only traces."""
     cause = None if sample is None else _frozen_part(sample)
     if cause is not None:
         warnings.warn(
@@ -63,6 +63,7 @@ def warn_if_key_is_ignored(name: str, sample: Callable[[chex.PRNGKey], Tree] | N
             RuntimeWarning,
             stacklevel=2,
         )
+    return cause is not None
 
 
 def _frozen_part(sample: Callable[[chex.PRNGKey], Tree]) -> str | None:

@@ -3,9 +3,9 @@
 import functools
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from jaxcso._backend import batching, hardware
 from jaxcso._backend.batching import LazyStack
@@ -37,21 +37,35 @@ def pool(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, chunk_size: in
     return trees.cast_like(pooled, pool_chunk.shapes)
 
 
-def pool_block(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, first: ArrayLike, size: int) -> Tree:
+def pool_block(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, first: chex.Numeric, size: int) -> Tree:
     """The pooled value of `size` draws in a row."""
-    return _pool_stacked(problem, x, xi, batching.map_items(etas.take, first + jnp.arange(size), size), size)
+    return _pool_stacked(
+        problem, x, xi, batching.map_items(etas.take, first + jnp.arange(size, dtype=jnp.int32), size), size
+    )
 
 
-def merge(problem: CSOProblem, old: Tree, new: Tree, share: ArrayLike) -> Tree:
+@trees.mixes_dtypes
+def merge(problem: CSOProblem, old: Tree, new: Tree, share: chex.Numeric) -> Tree:
     """Two pooled values pooled, `new` with this share of the weight. The result has the dtypes of `old`."""
 
     def merge_leaf(old: jax.Array, new: jax.Array) -> jax.Array:
-        weight = jnp.asarray(share, trees.wide_dtype(old.dtype))
+        weight = jnp.asarray(share, jnp.finfo(trees.wide_dtype(old.dtype)).dtype)
         if problem.pool == "mean":
             return (old + weight * (new - old)).astype(old.dtype)
         return _log_mean_exp(jnp.stack([old + jnp.log(2 - 2 * weight), new + jnp.log(2 * weight)])).astype(old.dtype)
 
     return jax.tree.map(merge_leaf, old, new)
+
+
+@trees.mixes_dtypes
+def cotangent_of_part(problem: CSOProblem, cotangent: Tree, part: Tree, whole: Tree) -> Tree:
+    """From the outer gradient at `whole`, the cotangent of `part`: another estimate of the same inner mean.
+
+    Under log-mean-exp both are logarithms, and d log(u) = dg/u = exp(log g - log u) d log(g).
+    """
+    if problem.pool == "mean":
+        return cotangent
+    return jax.tree.map(lambda c, log_g, log_u: c * jnp.exp(log_g - log_u), cotangent, part, whole)
 
 
 def inner_chunk(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, requested: int | None) -> int:
@@ -75,9 +89,10 @@ def _pool_stacked(problem: CSOProblem, x: Tree, xi: Tree, etas: Tree, count: int
     return jax.tree.map(functools.partial(jnp.mean, axis=0) if problem.pool == "mean" else _log_mean_exp, values)
 
 
+@trees.mixes_dtypes
 def _log_mean_exp(values: jax.Array) -> jax.Array:
     wide = trees.widen(values)
-    peak = jax.lax.stop_gradient(wide.max(axis=0))
+    peak = jax.lax.stop_gradient(wide.real.max(axis=0))
     mean = jnp.exp(wide - jnp.where(jnp.isfinite(peak), peak, 0)).mean(axis=0)
     # Where every g is 0 the result is the peak, -inf, and must not send NaN back into a larger pool.
     return (peak + jnp.log(trees.nonzero(mean))).astype(jnp.result_type(values, 1.0))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 
 from jaxcso._core import checks
@@ -15,7 +16,8 @@ class CSOProblem:
     """Minimise ``F(x) = E_xi outer(x, xi, E_{eta|xi} inner(x, xi, eta))``.
 
     ``x``, ``xi``, ``eta`` and the inner values are pytrees. Samplers return one draw, and the library maps them.
-    Functions close over their data, which may be traced.
+    Functions close over their data, which may be traced. Inner values may be complex. A sampler that ignores its key
+    on purpose is wrapped in :func:`deterministic`.
 
     Attributes:
         sample_outer: ``sample_outer(key) -> xi``. May be ``None`` for :func:`sox` and :func:`msvr`.
@@ -38,14 +40,14 @@ class CSOProblem:
         ... )
     """
 
-    sample_outer: Callable[[jax.Array], Tree] | None
-    sample_inner: Callable[[jax.Array, Tree], Tree] | None
+    sample_outer: Callable[[chex.PRNGKey], Tree] | None
+    sample_inner: Callable[[chex.PRNGKey, Tree], Tree] | None
     inner: Callable[[Tree, Tree, Tree], Tree]
     outer: Callable[[Tree, Tree, Tree], Any]
     _: dataclasses.KW_ONLY
     pool: str = "mean"
     inner_mean: Callable[[Tree, Tree, Tree], Tree] | None = None
-    sample_inner_batch: Callable[[jax.Array, Tree, int], Tree] | None = None
+    sample_inner_batch: Callable[[chex.PRNGKey, Tree, int], Tree] | None = None
     has_aux: bool = False
 
     def __post_init__(self) -> None:

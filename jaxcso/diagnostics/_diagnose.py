@@ -13,7 +13,7 @@ from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.diagnostics._comparison import compare, estimator_warnings
 from jaxcso.diagnostics._diagnosis import Diagnosis
-from jaxcso.diagnostics._ladder import climb
+from jaxcso.diagnostics._ladder import measure_ladder
 from jaxcso.diagnostics._levels import level_warnings, read_ladder
 from jaxcso.diagnostics._reference import given_gradient, solved_hypergradient
 from jaxcso.diagnostics._repeats import Repeats, repeat
@@ -86,7 +86,7 @@ def diagnose(
             assert isinstance(problem, CSOProblem)
             points = -(-checks.count("outer_samples", outer_samples, least=2 * GROUPS) // groups)
             levels, limit = read_ladder(
-                climb(problem, x, skeleton, ladder_key, groups, points, _top_level(inner_samples))
+                measure_ladder(problem, x, skeleton, ladder_key, groups, points, _top_level(inner_samples))
             )
             warnings, truth = list(level_warnings(levels)), limit if reference is None else truth
         elif reference is None:

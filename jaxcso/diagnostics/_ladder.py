@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from jaxcso._core.partition import Skeleton, Tree
 from jaxcso._core.trees import size_in_bytes
 from jaxcso.cso._pooling import merge
 from jaxcso.cso._problem import CSOProblem, outer_value
-from jaxcso.cso._sampling import draw_etas, read_etas
+from jaxcso.cso._sampling import NestedSampler, read_etas
 from jaxcso.diagnostics._repeats import flatten, stack
 
 
@@ -35,8 +36,8 @@ class Ladder:
     magnitudes: Any  # of BSGD's estimate at the top level: group, outer point
 
 
-def climb(
-    problem: CSOProblem, x: Tree, skeleton: Skeleton, key: jax.Array, groups: int, points: int, levels: int
+def measure_ladder(
+    problem: CSOProblem, x: Tree, skeleton: Skeleton, key: chex.PRNGKey, groups: int, points: int, levels: int
 ) -> Ladder:
     """Each group has `points` outer points, with 2**levels inner draws each."""
     # A group's gradients are held on the device, and all groups' means on the host.
@@ -45,6 +46,7 @@ def climb(
         "Measuring the levels",
         "Lower outer_samples and inner_samples, or pass problem=None with a reference.",
     )
+    NestedSampler(problem, points, 2**levels).warn_of_ignored_keys()
 
     def measure_group(arguments: tuple[Tree, Skeleton, jax.Array, jax.Array]) -> Ladder:
         x, skeleton, key, group = arguments
@@ -63,19 +65,16 @@ def climb(
     return stack([program((x, skeleton, key, np.int32(group))) for group in range(groups)])
 
 
-def _gradients(problem: CSOProblem, x: Tree, skeleton: Skeleton, key: jax.Array, levels: int) -> jax.Array:
+def _gradients(problem: CSOProblem, x: Tree, skeleton: Skeleton, key: chex.PRNGKey, levels: int) -> jax.Array:
     """One outer point's gradients, for each of the ladder's first three fields and each level."""
-    assert problem.sample_outer is not None
-    outer_key, inner_key = jax.random.split(key)
-    xi, count = jax.tree.map(jnp.asarray, problem.sample_outer(outer_key)), 2**levels
-    etas = read_etas(problem, xi, draw_etas(problem, inner_key, xi, count), count).stack()
+    count = 2**levels
+    xi, draws = NestedSampler(problem, 1, count).draw_point(key)
+    etas = read_etas(problem, xi, draws, count).stack()
 
     def block_values(floats: Tree) -> jax.Array:
         """The outer function at every single draw, then at every pooled pair, and so on up to the whole."""
         x = skeleton.fill(floats)
-        blocks = [batching.map_items(functools.partial(problem.inner, x, xi), etas, count)]
-        # A count or a flag has a mean too.
-        blocks[0] = jax.tree.map(lambda leaf: leaf.astype(jnp.result_type(leaf, 1.0)), blocks[0])
+        blocks = [jax.tree.map(_inexact, batching.map_items(functools.partial(problem.inner, x, xi), etas, count))]
         for _ in range(levels):
             a, b = (jax.tree.map(functools.partial(_half, which), blocks[-1]) for which in (0, 1))
             blocks.append(merge(problem, a, b, 0.5))
@@ -85,6 +84,12 @@ def _gradients(problem: CSOProblem, x: Tree, skeleton: Skeleton, key: jax.Array,
     values, pullback = jax.vjp(block_values, x)
     weights = jnp.asarray(_block_weights(levels), values.dtype)
     return jax.vmap(lambda row: flatten(pullback(row)[0]))(weights).reshape(3, levels + 1, -1)
+
+
+@trees.mixes_dtypes
+def _inexact(values: jax.Array) -> jax.Array:
+    """A count or a flag has a mean too."""
+    return values.astype(jnp.result_type(values, 1.0))
 
 
 def _half(which: int, blocks: jax.Array) -> jax.Array:

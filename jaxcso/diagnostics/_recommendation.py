@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from jaxcso._core.protocol import Estimator
-from jaxcso.cso._bsgd import bsgd
-from jaxcso.cso._levels import jackknife, mlmc
 from jaxcso.cso._problem import CSOProblem
+from jaxcso.cso.methods._bsgd import bsgd
+from jaxcso.cso.methods._jackknife import jackknife
+from jaxcso.cso.methods._mlmc import mlmc
 from jaxcso.diagnostics._levels import Levels, all_finite, plausible_rate
 from jaxcso.diagnostics._statistics import Measurement, Norm
 from jaxcso.diagnostics._text import Printable, table, with_warnings

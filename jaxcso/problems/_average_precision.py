@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -52,10 +53,10 @@ def average_precision(
             f"An example has shape {shapes} in positives, but {negative_shapes} in negatives. Give both one layout."
         )
 
-    def sample_positive(key: jax.Array) -> Tree:
+    def sample_positive(key: chex.PRNGKey) -> Tree:
         return trees.row(positives, jax.random.randint(key, (), 0, positive_count))
 
-    def sample_pair(key: jax.Array, anchor: Tree) -> tuple[Tree, Tree]:
+    def sample_pair(key: chex.PRNGKey, anchor: Tree) -> tuple[Tree, Tree]:
         positive, negative = jax.random.randint(key, (2,), 0, jnp.array([positive_count, negative_count]))
         return trees.row(positives, positive), trees.row(negatives, negative)
 

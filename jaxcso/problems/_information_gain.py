@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -14,8 +15,8 @@ from jaxcso.cso._problem import CSOProblem
 
 def information_gain(
     log_likelihood: Callable[[Tree, Tree, Tree], Any],
-    sample_prior: Callable[[jax.Array], Tree],
-    sample_outcome: Callable[[jax.Array, Tree, Tree], Tree],
+    sample_prior: Callable[[chex.PRNGKey], Tree],
+    sample_outcome: Callable[[chex.PRNGKey, Tree, Tree], Tree],
     *,
     score_function: bool = False,
 ) -> CSOProblem:
@@ -57,11 +58,11 @@ def information_gain(
     checks.function("sample_prior", sample_prior, "key")
     checks.function("sample_outcome", sample_outcome, "key", "design", "theta")
 
-    def sample_outer(key: jax.Array) -> tuple[Tree, jax.Array]:
+    def sample_outer(key: chex.PRNGKey) -> tuple[Tree, chex.PRNGKey]:
         prior_key, outcome_key = jax.random.split(key)
         return sample_prior(prior_key), outcome_key
 
-    def log_likelihood_under(design: Tree, xi: tuple[Tree, jax.Array], theta: Tree) -> jax.Array:
+    def log_likelihood_under(design: Tree, xi: tuple[Tree, chex.PRNGKey], theta: Tree) -> jax.Array:
         true_theta, key = xi
         floats, skeleton = split(design)
         outcome = sample_outcome(
@@ -69,7 +70,7 @@ def information_gain(
         )
         return checks.scalar("log_likelihood", log_likelihood(design, theta, outcome))
 
-    def lost_information(design: Tree, xi: tuple[Tree, jax.Array], log_evidence: jax.Array) -> jax.Array:
+    def lost_information(design: Tree, xi: tuple[Tree, chex.PRNGKey], log_evidence: jax.Array) -> jax.Array:
         true_theta, key = xi
         own = log_likelihood_under(design, xi, true_theta)
         if score_function:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -13,10 +14,10 @@ from jaxcso.cso._problem import CSOProblem
 
 def instrumental_variables(
     model: Callable[[Tree, Tree], Any],
-    sample_observation: Callable[[jax.Array], tuple[Tree, Any]],
-    sample_treatment: Callable[[jax.Array, Tree], Tree] | None = None,
+    sample_observation: Callable[[chex.PRNGKey], tuple[Tree, Any]],
+    sample_treatment: Callable[[chex.PRNGKey, Tree], Tree] | None = None,
     *,
-    sample_inner_batch: Callable[[jax.Array, Tree, int], Tree] | None = None,
+    sample_inner_batch: Callable[[chex.PRNGKey, Tree, int], Tree] | None = None,
 ) -> CSOProblem:
     """Instrumental-variable regression: ``F = E |outcome - E[model(params, treatment) | instrument]|^2``.
 
@@ -52,7 +53,7 @@ def instrumental_variables(
     checks.function("sample_treatment", sample_treatment, "key", "instrument", optional=sample_inner_batch is not None)
     checks.function("sample_inner_batch", sample_inner_batch, "key", "instrument", "m", optional=True)
 
-    def sample_outer(key: jax.Array) -> tuple[Tree, Any]:
+    def sample_outer(key: chex.PRNGKey) -> tuple[Tree, Any]:
         observation = sample_observation(key)
         if not isinstance(observation, tuple | list) or len(observation) != 2:
             raise TypeError(

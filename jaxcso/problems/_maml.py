@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 
 from jaxcso._backend import batching
@@ -14,8 +15,8 @@ from jaxcso.cso._problem import CSOProblem
 
 def maml(
     loss: Callable[[Tree, Tree], Any],
-    sample_task: Callable[[jax.Array], Tree],
-    sample_point: Callable[[jax.Array, Tree], Tree],
+    sample_task: Callable[[chex.PRNGKey], Tree],
+    sample_point: Callable[[chex.PRNGKey, Tree], Tree],
     *,
     step_size: float,
     first_order: bool = False,
@@ -64,7 +65,7 @@ def maml(
         )
         return jax.tree.map(lambda leaf: leaf.mean(axis=0), losses)
 
-    def sample_outer(key: jax.Array) -> tuple[Tree, Tree]:
+    def sample_outer(key: chex.PRNGKey) -> tuple[Tree, Tree]:
         task_key, query_key = jax.random.split(key)
         task = sample_task(task_key)
         query = LazyStack.computed(lambda index: sample_point(jax.random.fold_in(query_key, index), task), queries)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -13,12 +14,12 @@ from jaxcso.cso._problem import CSOProblem
 
 def nested_cvar(
     loss: Callable[[Tree, Tree, Tree], Any],
-    sample_scenario: Callable[[jax.Array], Tree],
-    sample_outcome: Callable[[jax.Array, Tree], Tree] | None = None,
+    sample_scenario: Callable[[chex.PRNGKey], Tree],
+    sample_outcome: Callable[[chex.PRNGKey, Tree], Tree] | None = None,
     *,
     level: float,
     smoothing: float | None = None,
-    sample_inner_batch: Callable[[jax.Array, Tree, int], Tree] | None = None,
+    sample_inner_batch: Callable[[chex.PRNGKey, Tree, int], Tree] | None = None,
 ) -> CSOProblem:
     """The mean of the worst scenarios' expected losses: ``F = t + E max(E[loss | scenario] - t, 0)/(1 - level)``.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
+import chex
 
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
@@ -12,8 +12,8 @@ from jaxcso.cso._problem import CSOProblem
 
 def sinkhorn_dro(
     loss: Callable[[Tree, Tree], Any],
-    sample_point: Callable[[jax.Array], Tree],
-    sample_nearby: Callable[[jax.Array, Tree], Tree],
+    sample_point: Callable[[chex.PRNGKey], Tree],
+    sample_nearby: Callable[[chex.PRNGKey, Tree], Tree],
     *,
     temperature: float,
 ) -> CSOProblem:

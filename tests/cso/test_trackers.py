@@ -14,6 +14,10 @@ POINTS = jnp.array([1.0, 2.0, 3.0, 4.0, 5.0])
 NOISELESS = lower_bound(sample_outer=None, inner=lambda z, xi, eta: xi * z, outer=lambda z, xi, u: u**2 / 2)
 
 
+def always(rows):
+    return jaxcso.deterministic(lambda key: jnp.array(rows))
+
+
 def two_steps(estimator, first, second):
     step = jax.jit(estimator.estimate)
     _, state, _ = step(KEY, first, estimator.init(first))
@@ -23,7 +27,7 @@ def two_steps(estimator, first, second):
 @pytest.mark.parametrize(("method", "correction"), [(jaxcso.sox, 0), (jaxcso.msvr, (5 - 2) / (2 * 0.75) + 0.75)])
 def test_a_step_follows_the_published_rule(method, correction):
     rows = np.array([1, 3])
-    estimator = method(NOISELESS, POINTS, inner_samples=3, outer_samples=2, rate=0.25, sample_indices=lambda key: rows)
+    estimator = method(NOISELESS, POINTS, inner_samples=3, outer_samples=2, rate=0.25, sample_indices=always(rows))
     gradient, state, info = two_steps(estimator, 1.0, 3.0)
     xi = np.array([2.0, 4.0])
     assert_close(gradient, np.mean(xi * xi))  # the outer gradient is taken at the old u = xi
@@ -50,7 +54,7 @@ def test_a_repeated_row_takes_the_mean_of_its_updates(pool):
     problem = dataclasses.replace(lower_bound(), pool=pool)
     repeated, apart = (
         settled(jaxcso.sox(problem, POINTS, inner_samples=1, outer_samples=3, rate=0.5, sample_indices=choose), 1.0)
-        for choose in (lambda key: jnp.array([2, 0, 2]), lambda key: jnp.array([2, 0, 4]))
+        for choose in (always([2, 0, 2]), always([2, 0, 4]))
     )
     updates = apart[1].table[jnp.array([2, 4])]
     assert_close(repeated[1].table[2], updates.mean() if pool == "mean" else jnp.log(jnp.exp(updates).mean()))

@@ -1,0 +1,134 @@
+"""Turns a CSO method's step into an estimator."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import chex
+import jax
+
+from jaxcso._backend import mesh
+from jaxcso._backend.batching import Draws
+from jaxcso._backend.building import build_estimator
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Skeleton, Tree, split_parameters, strongly_typed
+from jaxcso._core.protocol import EmptyState, Estimate, Estimator, Info, MeanSamples
+from jaxcso.cso._oracle import CSOOracle
+from jaxcso.cso._problem import CSOProblem
+from jaxcso.cso._sampling import Batch, NestedSampler
+
+
+def cso_estimator(
+    name: str,
+    problem: CSOProblem,
+    step: Callable[[CSOOracle, Batch, Tree, Any], Estimate],
+    *,
+    inner_samples: int,
+    outer_samples: int = 1,
+    chunk_size: int | None = None,
+    init: Callable[[Tree], Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Estimator:
+    """An estimator from the equations of one step, which gets a fresh batch of n outer points with m inner draws each.
+
+    The batch is the one that :func:`jaxcso.bsgd` draws from the same key. Leaves of x that are not floats, dtypes,
+    pooling, ``inner_mean``, logged data, auxiliary values, chunks, meshes and checkpoints need no code in the method.
+
+    Args:
+        name: The method's name, for messages and checkpoints.
+        problem: The problem.
+        step: ``step(oracle, batch, x, state) -> (gradient, state, info)``, with a :class:`CSOOracle`.
+        inner_samples: m.
+        outer_samples: n.
+        chunk_size: As for :func:`jaxcso.bsgd`.
+        init: ``init(x) -> state``, for a method that carries a state: a pytree of arrays, whose floats keep these
+            dtypes. Without it, ``step`` returns the empty state that it receives.
+        settings: The method's own numbers and strings. A checkpoint refuses a change in them.
+
+    Example:
+        This is BSGD.
+
+        >>> def plug_in(oracle, x, xi, etas):
+        ...     return oracle.outer(x, xi, oracle.inner(x, xi, etas))
+        >>> def step(oracle, batch, x, state):
+        ...     gradient, info = oracle.mean_gradient(plug_in, x, batch)
+        ...     return gradient, state, info
+        >>> jaxcso.extend.cso_estimator("mine", nested_problem, step, inner_samples=4)
+        mine(inner_samples=4, outer_samples=1)
+    """
+    checks.instance("name", name, str, "the method's name")
+    sampler = NestedSampler.checked(problem, outer_samples, inner_samples)
+    checks.function("step", step, "oracle", "batch", "x", "state")
+    checks.function("init", init, "x", optional=True)
+
+    def checked_step(oracle: CSOOracle, draws: Draws, x: Tree, state: Any) -> Estimate:
+        gradient, new_state, info = _checked_estimate(step(oracle, sampler.batch(draws), x, state), x, state)
+        return gradient, trees.keep_dtypes(new_state, state), info
+
+    return estimator_with_oracle(
+        name,
+        {"inner_samples": sampler.inner_samples, "outer_samples": sampler.outer_samples, **(settings or {})},
+        problem,
+        chunk_size,
+        init=None if init is None else lambda oracle, x: jax.tree.map(strongly_typed, init(x)),
+        draw=sampler.draw,
+        step=checked_step,
+        samples=sampler.samples,
+        warn=sampler.warn_of_ignored_keys,
+    )
+
+
+def estimator_with_oracle(
+    name: str,
+    settings: Mapping[str, Any],
+    problem: CSOProblem,
+    chunk_size: int | None,
+    *,
+    init: Callable[[CSOOracle, Tree], Any] | None = None,
+    draw: Callable[[chex.PRNGKey], Tree],
+    step: Callable[[CSOOracle, Tree, Tree, Any], Estimate],
+    samples: float | MeanSamples,
+    warn: Callable[[], bool],
+) -> Estimator:
+    """For a method that makes its own draws. `warn` looks for samplers that ignore their key."""
+    bind = functools.partial(CSOOracle, problem, checks.optional_count("chunk_size", chunk_size))
+    suspect = True
+
+    def start(x: Tree, skeleton: Skeleton) -> Any:
+        nonlocal suspect
+        suspect = suspect and warn()  # sound samplers are not traced again for every run
+        return EmptyState() if init is None else init(bind(skeleton), x)
+
+    def apply(draws: Tree, x: Tree, skeleton: Skeleton, state: Any) -> Estimate:
+        return step(bind(skeleton), draws, x, state)
+
+    return build_estimator(
+        name, settings, init=start, draw=draw, apply=apply, samples=samples, stateful=init is not None
+    )
+
+
+def objective_on_fixed_draws(
+    objective: Callable[[CSOOracle, Batch, Tree], jax.Array],
+    sampler: NestedSampler,
+    key: chex.PRNGKey,
+    chunk_size: int | None,
+) -> Callable[[Tree], jax.Array]:
+    """A function of the user's x, on one batch that is drawn now."""
+    bind = functools.partial(CSOOracle, sampler.problem, checks.optional_count("chunk_size", chunk_size))
+    draws = mesh.with_automatic_axes(sampler.draw_to_keep, checks.key(key))
+    sampler.warn_of_ignored_keys()
+
+    def evaluate(draws: Draws, x: Tree, skeleton: Skeleton) -> jax.Array:
+        return objective(bind(skeleton), sampler.batch(draws), x)
+
+    return lambda x: mesh.with_automatic_axes(evaluate, draws, *split_parameters(x, "x"))
+
+
+def _checked_estimate(result: Any, x: Tree, state: Any) -> Estimate:
+    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Info)):
+        raise TypeError(f"step returned {checks.describe(result)}. Return (gradient, state, info), with a jaxcso.Info.")
+    for name, new, source, old in (("gradient", result[0], "x", x), ("state", result[1], "init's result", state)):
+        got, wanted = (jax.tree.map(jax.numpy.shape, tree) for tree in (new, old))
+        if got != wanted:
+            raise ValueError(f"step returned a {name} of shapes {got}. Give it the shapes of {source}: {wanted}.")
+    return result

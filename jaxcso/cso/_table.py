@@ -1,0 +1,171 @@
+"""The table of SOX and MSVR: one tracked inner mean for each of finitely many outer points."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxcso._backend import hardware
+from jaxcso._backend.batching import LazyStack
+from jaxcso._backend.samplers import warn_if_key_is_ignored
+from jaxcso._backend.tracing import Traced, unfused
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimate, Estimator, Info
+from jaxcso.cso import _rows
+from jaxcso.cso._building import estimator_with_oracle
+from jaxcso.cso._oracle import CSOOracle, Loss, map_points
+from jaxcso.cso._pooling import cotangent_of_part
+from jaxcso.cso._problem import CSOProblem, check_problem
+from jaxcso.cso._sampling import InnerDraws, draw_etas, read_etas, warn_of_inner_sampler
+
+RowDraws = tuple[jax.Array, chex.PRNGKey, chex.PRNGKey]  # the rows, and the keys of their fresh and their first values
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrackerState:
+    step: jax.Array
+    table: Tree
+    seen: jax.Array
+    previous: Tree  # the last x, for a method that needs it
+
+
+class Table:
+    """n outer points, of which a step samples B, with m inner draws each."""
+
+    def __init__(
+        self,
+        problem: CSOProblem,
+        outer_points: Tree,
+        inner_samples: int,
+        outer_samples: int,
+        sample_indices: _rows.RowSampler | None,
+    ) -> None:
+        check_problem(problem, samples_outer=False)
+        self.problem, self.sample_indices = problem, sample_indices
+        self.points, self.size = checks.stacked("outer_points", outer_points)
+        self.inner_samples = checks.count("inner_samples", inner_samples)
+        self.outer_samples = checks.count("outer_samples", outer_samples)
+        self._draw_rows = _rows.row_sampler(sample_indices, self.size, self.outer_samples)
+
+    def estimator(
+        self,
+        name: str,
+        step: Callable[[CSOOracle, "SampledRows", Tree, TrackerState], Estimate],
+        rate: optax.ScalarOrSchedule,
+        chunk_size: int | None,
+        *,
+        keeps_previous: bool = False,
+    ) -> Estimator:
+        def init(oracle: CSOOracle, x: Tree) -> TrackerState:
+            table, seen = self._empty(oracle, x), jnp.zeros(self.size, bool)
+            return TrackerState(jnp.zeros((), jnp.int32), table, seen, x if keeps_previous else None)
+
+        return estimator_with_oracle(
+            name,
+            {"inner_samples": self.inner_samples, "outer_samples": self.outer_samples, "rate": rate},
+            self.problem,
+            chunk_size,
+            init=init,
+            draw=self._draw,
+            step=lambda oracle, draws, x, state: step(oracle, SampledRows(self, oracle, draws, x, state), x, state),
+            samples=self._mean_samples,
+            warn=self._warn_of_ignored_keys,
+        )
+
+    def inner_means(self, oracle: CSOOracle, x: Tree, indices: jax.Array, key: chex.PRNGKey) -> Tree:
+        """For each of these rows, the mean of m draws of its own."""
+        problem, m = self.problem, self.inner_samples
+
+        def inner_mean(x: Tree, position: jax.Array) -> Tree:
+            xi = trees.row(self.points, indices[position])
+            draws = draw_etas(problem, jax.random.fold_in(key, position), xi, m)
+            return oracle.inner(x, xi, InnerDraws(read_etas(problem, xi, draws, m)))
+
+        return map_points(oracle, inner_mean, x, LazyStack.computed(lambda position: position, indices.size))
+
+    def _empty(self, oracle: CSOOracle, x: Tree) -> Tree:
+        row = jax.eval_shape(
+            lambda: trees.widen(self.inner_means(oracle, x, jnp.zeros(1, jnp.int32), jax.random.key(0)))
+        )
+        size = self.size * trees.size_in_bytes(row)
+        hardware.require_memory(size, "The table", "Pass fewer outer_points, or use bsgd.")
+        return jax.tree.map(lambda leaf: jnp.zeros((self.size, *leaf.shape[1:]), leaf.dtype), row)
+
+    def _draw(self, key: chex.PRNGKey) -> RowDraws:
+        row_key, fresh_key, first_key = jax.random.split(key, 3)
+        return self._draw_rows(row_key), fresh_key, first_key
+
+    def _mean_samples(self, counts: np.ndarray) -> np.ndarray:
+        unseen = max(0.0, 1 - self.outer_samples / self.size) ** counts
+        return self.outer_samples * (self.inner_samples + 1 + self.inner_samples * unseen)
+
+    def _warn_of_ignored_keys(self) -> bool:
+        warned = warn_if_key_is_ignored("sample_indices", self.sample_indices)
+        return warned | warn_of_inner_sampler(self.problem, lambda: trees.row(self.points, 0), self.inner_samples)
+
+
+class SampledRows:
+    """The B rows of one step. Means are stacked over them, in float32 or wider.
+
+    Attributes:
+        tracked: u_i. A row that was never seen has its first value, from draws of its own at this x.
+    """
+
+    def __init__(self, table: Table, oracle: CSOOracle, draws: RowDraws, x: Tree, state: TrackerState) -> None:
+        self._table, self._oracle, self._state = table, oracle, state
+        self._indices, self._fresh_key, first_key = draws
+        # If these reads could run after the writes, XLA would copy both arrays at every step. So the writes take all
+        # their values from here.
+        self._seen, stored, self._marks = unfused(
+            lambda tree: (*self._select(tree), jnp.ones(table.outer_samples, bool)), (state.seen, state.table)
+        )
+        first_values = Traced(functools.partial(table.inner_means, oracle, x, self._indices), first_key)
+        self._inner_shapes = first_values.shapes
+        self.tracked = jax.lax.cond(
+            self._seen.all(), lambda: stored, lambda: self.where_seen(stored, trees.widen(first_values(first_key)))
+        )
+
+    def inner(self, x: Tree) -> Tree:
+        """g_i(x), on this step's fresh draws: the same ones at every x."""
+        return trees.widen(self._table.inner_means(self._oracle, x, self._indices, self._fresh_key))
+
+    def inner_and_jacobian(self, x: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
+        """g_i(x), and the map from outer gradients at the tracked means to sum_i Jg_i(x)' grad f_i(u_i)."""
+        fresh, pullback = jax.vjp(self.inner, x)
+        return fresh, lambda f_u: pullback(cotangent_of_part(self._table.problem, f_u, fresh, self.tracked))[0]
+
+    def outer(self, x: Tree, means: Tree) -> Loss:
+        """The mean of f_i(x, means_i) over the rows, and of its extras."""
+        pairs = (self._select(self._table.points), trees.cast_like(means, self._inner_shapes))
+        stack = LazyStack.given(pairs, self._table.outer_samples)
+        values = map_points(self._oracle, lambda x, pair: self._oracle.outer(x, *pair), x, stack)
+        return jax.tree.map(functools.partial(jnp.mean, axis=0), values)
+
+    def where_seen(self, old_rows: Tree, new_rows: Tree) -> Tree:
+        return _rows.select(self._seen, old_rows, new_rows)
+
+    def finish(self, gradient: Tree, loss: Loss, updated: Tree, previous: Any = None) -> Estimate:
+        """The step's result, with the updated means written to the table."""
+        table, state, indices, (value, extras) = self._table, self._state, self._indices, loss
+        if table.sample_indices is not None:
+            updated = _rows.pool_repeats(table.problem, indices, updated)
+            valid = ((indices >= 0) & (indices < table.size)).all()
+            gradient, value = trees.scale(jnp.where(valid, 1.0, jnp.nan), (gradient, value))
+            indices = jnp.where(valid, indices, table.size)
+        means, seen = jax.tree.map(
+            lambda old, new: old.at[indices].set(new, mode="drop"), (state.table, state.seen), (updated, self._marks)
+        )
+        samples = table.outer_samples * (table.inner_samples + 1.0)
+        info = Info(value, samples + table.inner_samples * (~self._seen).sum(dtype=float), extras=extras)
+        return gradient, TrackerState(state.step + 1, means, seen, previous), info
+
+    def _select(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: leaf[self._indices], tree)

@@ -1,0 +1,62 @@
+"""The jackknife: BSGD, extrapolated from the halves of its inner draws."""
+
+from typing import Any
+
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimate, Estimator
+from jaxcso.cso._building import cso_estimator
+from jaxcso.cso._oracle import CSOOracle, Loss
+from jaxcso.cso._problem import CSOProblem
+from jaxcso.cso._sampling import Batch, InnerDraws
+
+
+def jackknife(
+    problem: CSOProblem, *, inner_samples: int, outer_samples: int = 1, chunk_size: int | None = None
+) -> Estimator:
+    """BSGD's estimate, extrapolated from the two halves of its own inner draws.
+
+    With half means a and b, it is the gradient of ``2 f((a + b)/2) - (f(a) + f(b))/2``. For smooth f the bias falls
+    like 1/m^2, and for quadratic f there is none. It makes the draws of :func:`bsgd` and evaluates ``inner`` once on
+    each. ``info.value`` is extrapolated too; the extras are those at the whole mean.
+
+    Args:
+        problem: The problem.
+        inner_samples: m, an even number.
+        outer_samples: n.
+        chunk_size: As for :func:`bsgd`.
+
+    Example:
+        BSGD with m = 4 would stop at 0.8.
+
+        >>> estimator = jaxcso.jackknife(nested_problem, inner_samples=4, outer_samples=16)
+        >>> result = jaxcso.run(
+        ...     estimator, optax.sgd(0.02), jnp.zeros(5), key=jax.random.key(0), steps=5000, output="average"
+        ... )
+        >>> round(float(result.params.mean()), 1)
+        1.0
+
+    References:
+        He and Kasiviswanathan, Debiasing Conditional Stochastic Optimization, NeurIPS 2023.
+    """
+    estimator = cso_estimator(
+        "jackknife", problem, _step, inner_samples=inner_samples, outer_samples=outer_samples, chunk_size=chunk_size
+    )
+    if (m := estimator.settings["inner_samples"]) % 2:
+        raise ValueError(
+            f"inner_samples must be even, since the jackknife splits the draws in halves, but got {m}. Pass {m + 1}."
+        )
+    return estimator
+
+
+def _extrapolated(oracle: CSOOracle, x: Tree, xi: Tree, etas: InnerDraws) -> Loss:
+    """2 f((a + b)/2) - (f(a) + f(b))/2, for the half means a and b."""
+    half = len(etas) // 2
+    a, b = oracle.inner(x, xi, etas[:half]), oracle.inner(x, xi, etas[half:])
+    f_whole, extras = oracle.outer(x, xi, oracle.merge(a, b, 0.5))
+    (f_a, _), (f_b, _) = oracle.outer(x, xi, a), oracle.outer(x, xi, b)
+    return 2 * f_whole - (f_a + f_b) / 2, extras
+
+
+def _step(oracle: CSOOracle, batch: Batch, x: Tree, state: Any) -> Estimate:
+    gradient, info = oracle.mean_gradient(_extrapolated, x, batch)
+    return gradient, state, info

@@ -1,0 +1,62 @@
+"""MSVR: running inner means, corrected for the movement of x."""
+
+from collections.abc import Callable
+
+import chex
+import jax
+import optax
+
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimate, Estimator
+from jaxcso.cso._oracle import CSOOracle
+from jaxcso.cso._problem import CSOProblem
+from jaxcso.cso._table import SampledRows, Table, TrackerState
+
+
+def msvr(
+    problem: CSOProblem,
+    outer_points: Tree,
+    *,
+    inner_samples: int,
+    outer_samples: int,
+    rate: optax.ScalarOrSchedule,
+    sample_indices: Callable[[chex.PRNGKey], jax.Array] | None = None,
+    chunk_size: int | None = None,
+) -> Estimator:
+    """:func:`sox` with a correction for the movement of x, so that the table lags less.
+
+    Each update adds ``k (g_i(x_t) - g_i(x_{t-1}))`` on shared draws, with ``k = (n - B)/(B (1 - rate)) + 1 - rate``.
+    The arguments are those of :func:`sox`, with ``rate`` below 1. The correction can make a positive mean negative, so
+    ``pool="logmeanexp"`` is refused.
+
+    Example:
+        >>> points = jax.random.normal(jax.random.key(1), (50, 5))
+        >>> estimator = jaxcso.msvr(nested_problem, points, inner_samples=1, outer_samples=10, rate=0.05)
+
+    References:
+        Jiang, Li, Wang, Zhang and Yang, Multi-block-Single-probe Variance Reduced Estimator for Coupled Compositional
+        Optimization, NeurIPS 2022.
+    """
+    table = Table(problem, outer_points, inner_samples, outer_samples, sample_indices)
+    if problem.pool != "mean":
+        raise ValueError(
+            f"problem has pool={problem.pool!r}, and MSVR's correction can push a mean out of the logarithm's domain. "
+            "Use sox."
+        )
+    if isinstance(rate, int | float) and rate == 1:
+        raise ValueError("rate is 1, and MSVR's correction divides by 1 - rate. Pass a rate below 1, or use sox.")
+    n, batch, rate_at = table.size, table.outer_samples, checks.rate("rate", rate, at_most=1)
+
+    def step(oracle: CSOOracle, rows: SampledRows, x: Tree, state: TrackerState) -> Estimate:
+        u, beta = rows.tracked, rate_at(state.step)
+        g, through_jacobian = rows.inner_and_jacobian(x)
+        loss, (f_x, f_u) = jax.value_and_grad(rows.outer, (0, 1), has_aux=True)(x, u)
+        gradient = trees.add_scaled(trees.widen(f_x), 1, through_jacobian(f_u))
+        averaged = oracle.merge(u, g, beta)
+        k = (n - batch) / (batch * (1 - beta)) + 1 - beta
+        corrected = trees.add_scaled(averaged, k, optax.tree.sub(g, rows.inner(state.previous)))
+        # A new row was valued at this x, and has no lag.
+        return rows.finish(gradient, loss, rows.where_seen(corrected, averaged), previous=x)
+
+    return table.estimator("msvr", step, rate, chunk_size, keeps_previous=True)

@@ -1,0 +1,51 @@
+"""The sample average approximation."""
+
+from collections.abc import Callable
+
+import chex
+import jax
+
+from jaxcso._core.partition import Tree
+from jaxcso.cso._building import objective_on_fixed_draws
+from jaxcso.cso._oracle import CSOOracle, mean_value
+from jaxcso.cso._problem import CSOProblem
+from jaxcso.cso._sampling import Batch, NestedSampler
+from jaxcso.cso.methods._bsgd import plug_in
+
+
+def saa(
+    problem: CSOProblem, key: chex.PRNGKey, *, inner_samples: int, outer_samples: int, chunk_size: int | None = None
+) -> Callable[[Tree], jax.Array]:
+    """The sample average approximation: a deterministic objective, from n outer points with m inner draws each.
+
+    Draws beyond 256 MB are not stored, but made again from the key at each evaluation, with the same values.
+
+    Args:
+        problem: The problem.
+        key: The key of the draws.
+        inner_samples: m.
+        outer_samples: n.
+        chunk_size: As for :func:`bsgd`.
+
+    Returns:
+        ``objective(x) -> scalar``, with derivatives of every order.
+
+    Example:
+        >>> objective = jaxcso.saa(nested_problem, jax.random.key(0), inner_samples=9, outer_samples=2000)
+        >>> solver = optax.lbfgs()
+        >>> def step(_, carry):
+        ...     x, state = carry
+        ...     value, grad = jax.value_and_grad(objective)(x)
+        ...     updates, state = solver.update(grad, state, x, value=value, grad=grad, value_fn=objective)
+        ...     return optax.apply_updates(x, updates), state
+        >>> x, _ = jax.lax.fori_loop(0, 10, step, (jnp.zeros(5), solver.init(jnp.zeros(5))))
+        >>> round(float(x.mean()), 1)
+        0.9
+    """
+    sampler = NestedSampler.checked(problem, outer_samples, inner_samples)
+    return objective_on_fixed_draws(_sample_average, sampler, key, chunk_size)
+
+
+def _sample_average(oracle: CSOOracle, batch: Batch, x: Tree) -> jax.Array:
+    """mean_i f_{xi_i}(mean_j g_{eta_ij}(x, xi_i))."""
+    return mean_value(oracle, plug_in, x, batch)

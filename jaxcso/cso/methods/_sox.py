@@ -1,0 +1,64 @@
+"""SOX: a running inner mean for each of finitely many outer points."""
+
+from collections.abc import Callable
+
+import chex
+import jax
+import optax
+
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimate, Estimator
+from jaxcso.cso._oracle import CSOOracle
+from jaxcso.cso._problem import CSOProblem
+from jaxcso.cso._table import SampledRows, Table, TrackerState
+
+
+def sox(
+    problem: CSOProblem,
+    outer_points: Tree,
+    *,
+    inner_samples: int,
+    outer_samples: int,
+    rate: optax.ScalarOrSchedule,
+    sample_indices: Callable[[chex.PRNGKey], jax.Array] | None = None,
+    chunk_size: int | None = None,
+) -> Estimator:
+    """For a finite sum over outer points: keeps a running inner mean ``u_i`` for each, in place of a large batch.
+
+    A step takes B of the n points. The estimate is the mean of ``Jg_i(x)' grad f_i(u_i)``, with fresh draws in the
+    Jacobian; then ``u_i <- (1 - rate) u_i + rate g_i(x)`` on those draws. A row's first value comes from m draws of its
+    own. The cost of a step does not grow with n. The state has ``table`` and ``seen``. Momentum comes from the optax
+    chain.
+
+    Args:
+        problem: The problem. Its ``sample_outer`` is not used.
+        outer_points: The n values of xi, stacked on a leading axis.
+        inner_samples: m.
+        outer_samples: B. By default the rows of a step are distinct, and each has probability B/n.
+        rate: A number in (0, 1], or a schedule.
+        sample_indices: ``sample_indices(key)`` gives the B rows of a step. A repeated row counts in the gradient each
+            time, and is set to the mean of its updates. An index out of range raises where its value is known, and
+            under ``jit`` gives NaN and leaves the table as it was.
+        chunk_size: As for :func:`bsgd`.
+
+    Example:
+        >>> points = jax.random.normal(jax.random.key(1), (50, 5))
+        >>> estimator = jaxcso.sox(nested_problem, points, inner_samples=1, outer_samples=10, rate=0.05)
+        >>> estimator.init(jnp.zeros(5)).table.shape
+        (50,)
+
+    References:
+        Wang and Yang, Finite-Sum Coupled Compositional Stochastic Optimization, ICML 2022.
+    """
+    table = Table(problem, outer_points, inner_samples, outer_samples, sample_indices)
+    rate_at = checks.rate("rate", rate, at_most=1)
+
+    def step(oracle: CSOOracle, rows: SampledRows, x: Tree, state: TrackerState) -> Estimate:
+        u, beta = rows.tracked, rate_at(state.step)
+        g, through_jacobian = rows.inner_and_jacobian(x)
+        loss, (f_x, f_u) = jax.value_and_grad(rows.outer, (0, 1), has_aux=True)(x, u)
+        gradient = trees.add_scaled(trees.widen(f_x), 1, through_jacobian(f_u))
+        return rows.finish(gradient, loss, oracle.merge(u, g, beta))
+
+    return table.estimator("sox", step, rate, chunk_size)

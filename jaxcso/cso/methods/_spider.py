@@ -1,0 +1,77 @@
+"""The SPIDER recursion."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Estimate, Estimator, Info, halves
+from jaxcso.cso._wrapping import BoundEstimator, check_stateless, wrapping_estimator
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SpiderState:
+    step: jax.Array
+    previous: Tree
+    gradient: Tree
+
+
+def spider(refresh: Estimator, update: Estimator, *, period: int) -> Estimator:
+    """Variance reduction around any two estimators of the same gradient.
+
+    Every ``period`` steps, ``v = refresh(x_t)``. In between, ``v += update(x_t) - update(x_{t-1})``, with the same
+    draws at both points. ``info`` is that of the estimator used at ``x_t``, so shared draws count once.
+
+    Args:
+        refresh: An estimator with a large batch. Neither may be ``stateful``.
+        update: The same method with a small batch.
+        period: The steps from one refresh to the next.
+
+    Example:
+        Extrapolated BSpiderBoost.
+
+        >>> refresh, update = (jaxcso.jackknife(nested_problem, inner_samples=4, outer_samples=n) for n in (100, 20))
+        >>> estimator = jaxcso.spider(refresh, update, period=10)
+
+    References:
+        Fang, Li, Lin and Zhang, SPIDER, NeurIPS 2018.
+    """
+    period = checks.count("period", period)
+    check_stateless("refresh", refresh)
+    check_stateless("update", update)
+
+    def step(refresh: BoundEstimator, update: BoundEstimator, draws: Tree, x: Tree, state: SpiderState) -> Estimate:
+        key, shared = draws
+
+        def restart() -> tuple[Tree, Info]:
+            return refresh.from_key(key, x)
+
+        def recurse() -> tuple[Tree, Info]:
+            now, info = update.from_draws(shared, x)
+            before, _ = update.from_draws(shared, state.previous)
+            return optax.tree.add(state.gradient, optax.tree.sub(now, before)), info
+
+        v, info = jax.lax.cond(state.step % period == 0, restart, recurse)
+        return v, SpiderState(state.step + 1, x, v), info
+
+    draw_update, large, small = halves(update)[0], refresh.mean_samples, update.mean_samples
+
+    def mean_samples(counts: np.ndarray) -> Any:
+        assert large is not None and small is not None
+        return np.where(counts % period == 0, large(counts), small(counts))
+
+    return wrapping_estimator(
+        "spider",
+        {"period": period},
+        {"refresh": refresh, "update": update},
+        init=lambda x: SpiderState(jnp.zeros((), jnp.int32), x, trees.zeros(trees.widen(x))),
+        draw=lambda key: (key, draw_update(key)),  # a step uses one or the other, so they can share the key
+        step=step,
+        samples=None if large is None or small is None else mean_samples,
+    )
