@@ -38,9 +38,9 @@ def test_smoothing_adds_its_bound_at_the_kink_and_nothing_far_from_it():
 def test_logged_outcomes_reach_the_estimator():
     problem = nested_cvar(
         lambda scale, scenario, outcome: scale * outcome,
-        lambda key: 1.0,
+        jaxcso.deterministic(lambda key: 1.0),
         level=0.5,
-        sample_inner_batch=lambda key, scenario, m: scenario + jnp.array([1.0, 3.0])[:m],
+        sample_inner_batch=jaxcso.deterministic(lambda key, scenario, m: scenario + jnp.array([1.0, 3.0])[:m]),
     )
     estimator, x = jaxcso.bsgd(problem, inner_samples=2), (1.0, 0.5)
     assert jax.jit(estimator.estimate)(jax.random.key(0), x, estimator.init(x))[2].value == 0.5 + (3 - 0.5) / 0.5

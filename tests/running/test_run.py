@@ -211,7 +211,7 @@ def test_under_vmap_the_other_runs_are_untouched():
 
 def test_float64_runs_under_strict_promotion(float64):
     problem = jaxcso.CSOProblem(
-        jax.random.normal, lambda key, xi: xi, lambda x, xi, eta: x, lambda x, xi, mean: mean**2
+        jax.random.normal, jaxcso.deterministic(lambda key, xi: xi), lambda x, xi, eta: x, lambda x, xi, mean: mean**2
     )
     with jax.numpy_dtype_promotion("strict"):
         result = jaxcso.run(jaxcso.bsgd(problem, inner_samples=2), optax.sgd(0.25), jnp.ones(()), key=KEY, steps=2)
