@@ -50,7 +50,8 @@ def diagnose(
         repeats: The estimates to take from each estimator, at least 10; rounded up to fill the groups.
         warmup: The steps that a stateful estimator makes at x, in each group, before its estimates count. x stays
             still, so the lag of a state behind a moving x is not measured.
-        inner_samples: The largest m to measure for a CSO problem: a power of two, at least 4.
+        inner_samples: The largest m to measure for a CSO problem: a power of two. At 2, the jackknife's
+            bias cannot be measured.
         outer_samples: The outer points for that, each with ``inner_samples`` draws.
 
     Example:
@@ -120,7 +121,7 @@ def _by_name(estimators: Any) -> dict[str, Estimator]:
 
 
 def _top_level(inner_samples: int) -> int:
-    size = checks.count("inner_samples", inner_samples, least=4)
+    size = checks.count("inner_samples", inner_samples, least=2)
     level = size.bit_length() - 1
     if size != 2**level:
         raise ValueError(

@@ -54,7 +54,8 @@ def read_ladder(ladder: Ladder) -> tuple[Levels, np.ndarray]:
     # The jackknife's bias is made of BSGD's at m and m/2, so in the end it falls no more slowly.
     slowest = plausible_rate(bias_rate, smooth=1)
     rate = plausible_rate(_rate_of_means(sizes[2:], steps, rounding), smooth=2, slowest=slowest)
-    limit = jackknife[:, -1] + steps[:, -1] / (2**rate - 1)
+    has_step = steps.shape[1] > 0  # without one the jackknife is its own limit, and its bias is unknown
+    limit = jackknife[:, -1] + (steps[:, -1] / (2**rate - 1) if has_step else 0)
 
     def biases(sizes: np.ndarray, offsets: np.ndarray) -> dict[int, Norm]:
         return {int(m): _norm(offsets[:, level] - limit, rounding) for level, m in enumerate(sizes)}
@@ -65,7 +66,7 @@ def read_ladder(ladder: Ladder) -> tuple[Levels, np.ndarray]:
     levels = Levels(
         bsgd_bias=biases(sizes, bsgd),
         bsgd_variance=variances(bsgd_terms, 0),
-        jackknife_bias=biases(sizes[1:], jackknife),
+        jackknife_bias=biases(sizes[1:], jackknife) if has_step else {},
         jackknife_variance=variances(jackknife_terms, 1),
         level_variance=variances(level_terms, 1),
         bias_rate=bias_rate,
@@ -83,6 +84,11 @@ def level_warnings(levels: Levels) -> Iterator[str]:
             'If the outer function takes the logarithm of a mean of exponentials, use pool="logmeanexp".'
         )
         return
+    if not levels.jackknife_bias:
+        yield (
+            "With inner_samples=2 the jackknife's bias cannot be measured, and is taken to be zero. That is right for "
+            "a quadratic outer function. For any other, raise inner_samples if the data allows."
+        )
     if levels.variance_rate.value < 1:
         yield (
             f"The level variance falls only like m^-{levels.variance_rate.value:.2f}, as at a kink or under a heavy "

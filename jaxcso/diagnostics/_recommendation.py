@@ -64,13 +64,16 @@ def recommend(problem: CSOProblem, levels: Levels, budget: float, warnings: tupl
             f"budget is {budget:g} draws, too few for {_FEWEST_STEPS} steps. Pass {2 * _FEWEST_STEPS} or more."
         )
     measured = max(levels.bsgd_bias)
-    # Logged data may hold no more than was measured.
-    largest = measured if problem.sample_inner_batch is not None else measured * 2**_EXTRA_LEVELS
+    # Logged data may hold no more than was measured, and two sizes give no power law.
+    extrapolates = problem.sample_inner_batch is None and bool(levels.jackknife_bias)
+    largest = measured * 2**_EXTRA_LEVELS if extrapolates else measured
     sizes = [2**level for level in range(largest.bit_length())]
     bias_rate = plausible_rate(levels.bias_rate, smooth=1)
     variance_rate = plausible_rate(levels.variance_rate, smooth=2, slowest=0)
     bsgd_bias = _squared_biases(levels.bsgd_bias, sizes, bias_rate)
-    jackknife_bias = _squared_biases(levels.jackknife_bias, sizes[1:], levels.jackknife_rate)
+    jackknife_bias = {2: 0.0}  # as the levels' warning says
+    if levels.jackknife_bias:
+        jackknife_bias = _squared_biases(levels.jackknife_bias, sizes[1:], levels.jackknife_rate)
     bsgd_variance = _variances(levels.bsgd_variance, sizes)
     level_variance = _level_variances(levels.level_variance, sizes[1:], variance_rate)
     plans = [
@@ -152,7 +155,7 @@ def _variances(measured: dict[int, Measurement], sizes: list[int]) -> dict[int, 
     """Past the measurements, a constant from the outer draw plus a part in 1/m, fitted to the last two sizes."""
     top = max(measured)
     last = measured[top].value
-    fading = min(max(measured[top // 2].value - last, 0), last)
+    fading = min(max(measured.get(top // 2, measured[top]).value - last, 0), last)
     return {m: measured[m].value if m <= top else last - fading * (1 - top / m) for m in sizes}
 
 

@@ -126,3 +126,21 @@ def test_plot_shows_the_measured_biases(smooth):
         [bias.value for bias in smooth.levels.bsgd_bias.values()],
     )
     plt.close(figure)
+
+
+def test_two_logged_samples_give_bsgds_bias_and_a_warning_for_the_jackknifes():
+    problem = jaxcso.CSOProblem(
+        sample_outer=lambda key: None,
+        sample_inner=None,
+        sample_inner_batch=lambda key, xi, m: jax.random.permutation(key, np.array([0.5, 1.5]))[:m],
+        inner=lambda x, xi, eta: x * eta,
+        outer=lambda x, xi, u: u**2,
+    )
+    report = jaxcso.diagnose(problem, 1.0, key=jax.random.key(0), inner_samples=2, outer_samples=256)
+    # BSGD's gradient is 2.5 at m = 1 and 2 at m = 2, so the jackknife's is 1.5.
+    assert report.reference_norm.value == pytest.approx(1.5)
+    assert [report.levels.bsgd_bias[m].value for m in (1, 2)] == pytest.approx([1, 0.5])
+    assert not report.levels.jackknife_bias
+    recommendation = report.recommend(1e5)
+    assert (recommendation.estimator.name, recommendation.estimator.settings["inner_samples"]) == ("jackknife", 2)
+    assert all("bias cannot be measured" in str(printed) for printed in (report, recommendation))
