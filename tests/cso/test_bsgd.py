@@ -104,6 +104,36 @@ def test_a_schedule_that_drops_below_one_diverges_loudly():
         jaxcso.run(estimator, optax.sgd(0.1), 1.0, key=KEY, steps=4)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "sizes"),
+    [
+        (lambda count: (count + 1) ** 2, [1, 16, 50, 50, 50]),  # in int32: negative, 0, and then positive again
+        (lambda count: count**2 // 10**8 + 1, [1, 1, 26, 43, 50]),
+        (lambda count: jnp.array([3, 5])[count % 2], [3, 5, 3, 5, 3]),
+    ],
+)
+def test_a_schedule_does_not_wrap_around(schedule, sizes):
+    counts = np.array([0, 3, 50_000, 65_535, 2**17])
+    estimator = jaxcso.bsgd(lower_bound(), inner_samples=schedule, max_inner_samples=50)
+    assert_close(estimator.mean_samples(counts), np.add(sizes, 1))
+    late = jax.tree.map(lambda step: step + 50_000, estimator.init(0.7))
+    fixed = estimate(jaxcso.bsgd(lower_bound(), inner_samples=sizes[2]), 0.7)[0]
+    assert_close(jax.jit(estimator.estimate)(KEY, 0.7, late)[0], fixed)
+
+
+def test_a_scheduled_estimate_has_the_derivatives_of_a_fixed_one_under_vmap_over_data():
+    def slopes(options, scale):
+        problem = dataclasses.replace(log_mean_exp_problem(), inner=lambda x, xi, eta: scale * x * eta)
+        estimator = jaxcso.bsgd(problem, outer_samples=3, chunk_size=2, **options)
+        return jax.jvp(lambda x: estimator.estimate(KEY, x, estimator.init(x))[0], (0.7,), (1.0,))
+
+    fixed, scheduled = (
+        jax.jit(jax.vmap(lambda scale, options=options: slopes(options, scale)))(jnp.array([1.0, 2.0]))
+        for options in ({"inner_samples": 3}, {"inner_samples": lambda count: count + 3, "max_inner_samples": 9})
+    )
+    assert_close(scheduled, fixed)
+
+
 def test_lbfgs_solves_the_sample_average_exactly():
     objective = jaxcso.saa(lower_bound(), KEY, inner_samples=4, outer_samples=20_000, chunk_size=7000)
     solver = optax.lbfgs()
