@@ -32,7 +32,9 @@ TOLERANCE = 1e-4
 @dataclasses.dataclass(frozen=True)
 class Settings(harness.Settings):
     methods: tuple[str, ...] = harness.option(tuple(LABELS), "methods", quick=("bsgd", "saa"))
-    variances: tuple[float, ...] = harness.option((1.0, 10.0, 100.0), "of the noise", quick=(10.0,), swept=True)
+    variances: tuple[float, ...] = harness.option(
+        (1.0, 10.0, 100.0), "of the noise", quick=(10.0,), swept=True, or_zero=True
+    )
     inner_samples: tuple[int, ...] = harness.option((1, 5, 10, 20, 50, 100), "sizes m", quick=(1, 20), swept=True)
     budgets: tuple[int, ...] = harness.option((10**5, 5 * 10**5, 10**6), "draws", quick=(10**4, 10**5), swept=True)
     seeds: int = harness.option(10, "runs of each configuration", quick=5)

@@ -105,7 +105,9 @@ class Settings(harness.Settings):
     budget: int = harness.option(10**6, "draws in a run")
     diagnoses: int = harness.option(3, "independent diagnoses of each problem", quick=1, swept=True)
     seeds: int = harness.option(20, "runs of each estimator", quick=3)
-    first_seed: int = harness.option(100, "the first seed; the step sizes that count were chosen on seeds 0 to 19")
+    first_seed: int = harness.option(
+        100, "the first seed; the step sizes that count were chosen on seeds 0 to 19", or_zero=True
+    )
 
     def __post_init__(self) -> None:
         if self.budget < 10**5:

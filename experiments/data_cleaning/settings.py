@@ -13,7 +13,7 @@ class Settings(harness.Settings):
         tuple(METHODS), "estimators to compare", quick=("saba", "soba", "untuned")
     )
     corruptions: tuple[float, ...] = harness.option(
-        (0.5, 0.7, 0.9), "chances that an MNIST label is redrawn", quick=(0.5,), swept=True
+        (0.5, 0.7, 0.9), "chances that an MNIST label is redrawn", quick=(0.5,), swept=True, or_zero=True
     )
     seeds: int = harness.option(10, "runs of each method", quick=1)
     mnist_budget: int = harness.option(100_000, "batches that a run on MNIST may draw", quick=10_000)

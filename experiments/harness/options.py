@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,13 @@ SWEPT_NAMES = ("methods", "seeds")
 
 
 def option(
-    default: T, help: str, *, quick: T | None = None, choices: Sequence[str] | None = None, swept: bool = False
+    default: T,
+    help: str,
+    *,
+    quick: T | None = None,
+    choices: Sequence[str] | None = None,
+    swept: bool = False,
+    or_zero: bool = False,
 ) -> T:
     """Declare a field of ``Settings``, and with it the option of the same name.
 
@@ -23,9 +30,10 @@ def option(
         choices: The strings allowed. For a tuple of strings, those of the default.
         swept: The field only chooses which cells run, and no trial reads it, so saved trials outlive a change to it.
             ``methods`` and ``seeds`` always are.
+        or_zero: Whether a number may also be zero.
     """
     metadata = {"help": help, "quick": default if quick is None else quick, "choices": choices, "swept": swept}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"or_zero": or_zero})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,8 +106,8 @@ def _add_option(parser: argparse.ArgumentParser, field: dataclasses.Field) -> No
         default if isinstance(default, tuple) and isinstance(example, str) else None
     )
     readers: dict[type, tuple[Callable[[str], Any], str]] = {
-        int: (_count, "N"),
-        float: (_real, "X"),
+        int: (functools.partial(_count, or_zero=field.metadata["or_zero"]), "N"),
+        float: (functools.partial(_real, or_zero=field.metadata["or_zero"]), "X"),
         str: (str, "NAME"),
     }
     read, metavar = readers[type(example)]
@@ -113,21 +121,24 @@ def _show(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
-def _real(text: str) -> float:
-    try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
+def _real(text: str, *, or_zero: bool = False) -> float:
+    if math.isnan(value := _number(text, or_zero)):
+        wanted = "zero or a positive number" if or_zero else "a positive number"
+        raise argparse.ArgumentTypeError(f"expected {wanted}, got {text!r}")
     return value
 
 
-def _count(text: str) -> int:
+def _count(text: str, *, or_zero: bool = False) -> int:
+    if not (value := _number(text, or_zero)).is_integer():
+        wanted = "zero or a positive whole number" if or_zero else "a positive whole number"
+        raise argparse.ArgumentTypeError(f"expected {wanted} such as 20 or 1e6, got {text!r}")
+    return int(value)
+
+
+def _number(text: str, or_zero: bool) -> float:
+    """NaN for anything out of range."""
     try:
         value = float(text)
     except ValueError:
-        value = math.nan
-    if not (value >= 1 and value.is_integer()):
-        raise argparse.ArgumentTypeError(f"expected a positive whole number such as 20 or 1e6, got {text!r}")
-    return int(value)
+        return math.nan
+    return value if 0 < value < math.inf or (or_zero and value == 0) else math.nan

@@ -1,5 +1,6 @@
 """One timed run, scored along the way."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import optax
 
 import jaxcso
 from experiments.harness.clock import Stopwatch
+from experiments.harness.errors import StudyError
 from experiments.harness.results import Run
 
 
@@ -43,6 +45,8 @@ def train(
     unit, total = ("budget", budget) if steps is None else ("steps", steps)
     if total is None or (steps is not None and budget is not None):
         raise ValueError(f"train needs either steps or budget, got steps={steps} and budget={budget}")
+    if budget is not None:
+        _check_budget(estimator, budget, records if isinstance(records, int) else max(records))
     recorded = range(1, min(records, total) + 1) if isinstance(records, int) else records
     stretches = max(recorded)
     watch = Stopwatch()
@@ -71,3 +75,14 @@ def train(
     for name, value in (conclude(result.params, result.estimator_state) if conclude else {}).items():
         run[name] = value if run["diverged_at"] < 0 else np.full(np.shape(value), np.nan)
     return run
+
+
+def _check_budget(estimator: jaxcso.Estimator, budget: int, stretches: int) -> None:
+    if estimator.mean_samples is None:  # run names that fault
+        return
+    least = stretches * math.ceil(np.max(estimator.mean_samples(np.arange(1))))
+    if budget < least:
+        raise StudyError(
+            f"a budget of {budget} cannot pay for a step of {estimator.name or 'the estimator'} in each of a run's "
+            f"{stretches} stretches; pass a budget of {least} or more"
+        )

@@ -3,6 +3,7 @@ import importlib
 import pytest
 
 from experiments import __main__ as command_line
+from experiments.harness.options import parse
 
 
 def test_no_arguments_list_every_experiment(capsys):
@@ -16,6 +17,17 @@ def test_each_experiment_explains_its_options(name, capsys):
     with pytest.raises(SystemExit, match="0"):
         command_line.main([name, "--help"])
     assert "--seeds" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("module", "flag", "expected"), [("data_cleaning", "--corruptions", (0.0,)), ("recommendation", "--first-seed", 0)]
+)
+def test_zero_is_taken_where_it_has_a_meaning(module, flag, expected, capsys):
+    settings_type = importlib.import_module(f"experiments.{module}").Settings
+    assert getattr(parse(module, settings_type, [flag, "0"], None)[0], flag[2:].replace("-", "_")) == expected
+    with pytest.raises(SystemExit, match="2"):
+        parse(module, settings_type, [flag, "-1"], None)
+    assert "zero or a positive" in capsys.readouterr().err
 
 
 def test_a_misspelt_name_gets_a_suggestion():

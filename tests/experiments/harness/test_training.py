@@ -35,6 +35,12 @@ def test_a_diverged_run_reports_nan_not_its_frozen_iterate():
     assert run["diverged_at"] == 2
 
 
+def test_a_budget_too_small_for_its_records_names_the_least_that_works():
+    with pytest.raises(harness.StudyError, match="pass a budget of 12 or more"):
+        train(HALVE, budget=11, records=4)
+    assert train(HALVE, budget=12, records=4)["step"] == [0, 1, 2, 3, 4]
+
+
 def test_steps_and_budget_exclude_each_other():
     with pytest.raises(ValueError, match="steps or budget"):
         train(HALVE, steps=2, budget=6)
