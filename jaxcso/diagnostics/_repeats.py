@@ -81,6 +81,7 @@ def repeat(
     return Repeats(stack(measured), np.array(seconds), stack(settling) if warmup else None)
 
 
+@trees.mixes_dtypes
 def _include(summary: Summary, gradient: jax.Array, samples: Any, count: jax.Array) -> Summary:
     """Welford's update, in which a small variance survives a large mean."""
     offset = gradient - summary.gradient

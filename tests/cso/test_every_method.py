@@ -67,9 +67,11 @@ def test_a_complex_value_acts_as_its_two_parts(name, pool):
     assert_close(*map(second_step, waves(pool)), 1e-4)
 
 
-def test_diagnose_measures_a_complex_value_as_its_two_parts():
+def test_diagnose_measures_a_complex_value_as_its_two_parts_under_strict_promotion():
     def measured(problem):
-        report = jaxcso.diagnose(problem, 0.6, key=KEY, inner_samples=4, outer_samples=64)
+        with jax.numpy_dtype_promotion("strict"):
+            estimators = [jaxcso.bsgd(problem, inner_samples=1)]
+            report = jaxcso.diagnose(problem, 0.6, estimators, key=KEY, repeats=10, inner_samples=4, outer_samples=64)
         return report.reference_norm.value, report.levels.bsgd_bias[1].value, report.levels.bsgd_variance[4].value
 
     assert_close(*map(measured, waves("mean")), 1e-3)
