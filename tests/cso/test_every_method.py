@@ -40,7 +40,7 @@ def waves(pool):
         return jnp.stack([jnp.cos(xi * (x + eta)), jnp.sin(xi * (x + eta))])
 
     def complex_inner(x, xi, eta):
-        log_g = 1j * xi * (x + eta)
+        log_g = 1j * (xi * (x + eta)).astype(complex)
         return log_g if pool == "logmeanexp" else jnp.exp(log_g)
 
     def complex_outer(x, xi, mean):

@@ -12,7 +12,7 @@ X = 0.7
 def diagnose(outer, sample=jax.random.normal, **options):
     """For g = x eta, with no outer randomness."""
     problem = jaxcso.CSOProblem(
-        lambda key: 0.0, lambda key, xi: sample(key), lambda x, xi, eta: x * eta, lambda x, xi, u: outer(u), **options
+        lambda key: None, lambda key, xi: sample(key), lambda x, xi, eta: x * eta, lambda x, xi, u: outer(u), **options
     )
     return jaxcso.diagnose(problem, X, key=jax.random.key(0), inner_samples=16, outer_samples=16384)
 

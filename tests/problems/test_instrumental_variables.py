@@ -31,7 +31,9 @@ def test_jackknife_is_unbiased_on_two_treatments(assert_mean):
 def test_logged_treatments_are_looked_up_by_the_instrument():
     logs = jnp.array([[1.0, 2.0], [3.0, 5.0]])
     problem = instrumental_variables(
-        jnp.multiply, lambda key: (1, 10.0), sample_inner_batch=lambda key, instrument, m: logs[instrument, :m]
+        jnp.multiply,
+        jaxcso.deterministic(lambda key: (1, 10.0)),
+        sample_inner_batch=jaxcso.deterministic(lambda key, instrument, m: logs[instrument, :m]),
     )
     estimator = jaxcso.jackknife(problem, inner_samples=2)
     assert jax.jit(estimator.estimate)(jax.random.key(0), 1.0, estimator.init(1.0))[2].value == (10 - 3) * (10 - 5)
