@@ -118,7 +118,7 @@ def split_parameters(tree: Tree, name: str) -> tuple[Tree, Skeleton]:
 
 def strongly_typed(leaf: Any) -> jax.Array:
     array = jnp.asarray(leaf)
-    return jax.lax.convert_element_type(array, array.dtype) if array.weak_type else array
+    return jax.lax.convert_element_type(array, array.dtype) if jax.typeof(array).weak_type else array
 
 
 def _inside_equinox_module(tree: Tree) -> list[bool]:
