@@ -52,3 +52,19 @@ def test_params_are_required(transform):
 def test_rounding_does_not_carry_a_projected_step_out_of_the_set():
     floored = jaxcso.project(lambda x: jnp.maximum(x, 1e-8))
     assert 1e-8 <= 1 + floored.update(jnp.float32(-3), floored.init(1.0), jnp.float32(1))[0] < 1e-6
+
+
+SQUARE = jaxcso.Estimator(lambda x: (), lambda key, x, state: (2 * x, state, jaxcso.Info(x**2, 1)))
+
+
+@pytest.mark.parametrize("second", [jax.hessian, lambda f: jax.grad(jax.grad(f)), lambda f: jax.hessian(jax.jit(f))])
+def test_a_second_derivative_through_as_loss_warns(second):
+    with pytest.warns(RuntimeWarning, match="second derivative.*as_loss"):
+        second(lambda x: jaxcso.as_loss(SQUARE, KEY, x, ())[0])(1.0)
+
+
+def test_a_second_derivative_that_does_not_pass_through_x_is_right_and_quiet():
+    def slope(weight):
+        return jax.grad(lambda x: weight**2 * jaxcso.as_loss(SQUARE, KEY, x, ())[0])(3.0)
+
+    assert jax.grad(slope)(1.0) == 12

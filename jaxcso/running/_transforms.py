@@ -1,6 +1,7 @@
 """Estimators inside optax chains and larger differentiable programs."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -104,7 +105,7 @@ def as_loss(estimator: Estimator, key: jax.Array, x: Tree, state: Any) -> tuple[
     """The estimated objective as a function whose gradient in x is the estimate.
 
     This is the way into a larger differentiable program, where x may be the output of other layers. Derivatives in
-    values that the problem closes over, and second derivatives, are not those of the objective.
+    values that the problem closes over are not those of the objective. Nor are second derivatives, which warn.
 
     Args:
         estimator: Any estimator.
@@ -126,7 +127,36 @@ def as_loss(estimator: Estimator, key: jax.Array, x: Tree, state: Any) -> tuple[
     point, state = jax.lax.stop_gradient((floats, state))
     gradient, state, info = estimator.estimate(key, skeleton.fill(point), state)
     gradient, state, info = jax.lax.stop_gradient((skeleton.select(gradient), state, info))
-    return trees.with_gradient(trees.widen(info.value), floats, gradient), (state, info)
+    return _first_order(trees.widen(info.value), floats, gradient), (state, info)
+
+
+@jax.custom_jvp
+def _first_order(value: jax.Array, x: Tree, gradient: Tree) -> jax.Array:
+    """`value`, with `gradient` as its derivative in x."""
+    return value
+
+
+@_first_order.defjvp
+def _first_order_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+    value, x, gradient = primals
+    return _first_order(*primals), trees.dot(_held_fixed(gradient, x), tangents[1]).astype(value.dtype)
+
+
+@jax.custom_jvp
+def _held_fixed(gradient: Tree, x: Tree) -> Tree:
+    """The gradient. It depends on x only so that a second derivative comes here."""
+    return gradient
+
+
+@_held_fixed.defjvp
+def _held_fixed_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Tree, Tree]:
+    warnings.warn(
+        "A second derivative was taken through as_loss, whose gradient is an estimate held fixed, so the objective's "
+        "curvature counts as zero. Take differences of its gradient, or differentiate through jaxcso.argmin.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return primals[0], trees.zeros(primals[0])
 
 
 def _require_params(name: str, params: Tree) -> None:
