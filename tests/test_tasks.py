@@ -1,6 +1,10 @@
+import dataclasses
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxcso
@@ -81,7 +85,7 @@ def test_chunks_bound_the_memory():
     ids=lambda estimator: estimator.name,
 )
 def test_a_stateful_estimator_is_refused(estimator):
-    with pytest.raises(ValueError, match=f"{estimator.name}.*stateful.*itd"):
+    with pytest.raises(ValueError, match=f"{estimator.name}.*stateful.*carry_state=True.*itd"):
         jaxcso.over_tasks(lambda task: estimator, batch=TARGETS)
     with pytest.raises(ValueError, match=r"refresh is .*stateful"):
         jaxcso.spider(estimator, estimator, period=2)
@@ -93,3 +97,88 @@ def test_a_batch_may_be_traced():
         return estimator.estimate(KEY, 1.0, estimator.init(1.0))[0]
 
     assert_close(jax.jit(jax.vmap(gradient))(np.stack([TARGETS, TARGETS + 1])), -0.531441 * np.array([1, 2]))
+
+
+def fold(target):
+    """Each step halves the distance of y from x + target."""
+    problem = jaxcso.BilevelProblem(
+        lambda x, y, batch: (y - x - target) ** 2 / 2, lambda x, y, batch: y**2 / 2, lambda x: jnp.zeros(())
+    )
+    return jaxcso.aid(problem, descent(1, 0.5, warm_start=True), steps=1)
+
+
+@pytest.mark.parametrize(("chunk_size", "devices"), [(None, 1), (2, 1), (None, 4), (2, 2)])
+def test_each_task_carries_its_own_warm_start(chunk_size, devices):
+    estimator = jaxcso.over_tasks(fold, batch=TARGETS, chunk_size=chunk_size, carry_state=True)
+    mesh = jax.make_mesh((devices,), ("devices",), devices=jax.devices("cpu")[:devices]) if devices > 1 else None
+    estimator = dataclasses.replace(estimator, review=None)  # one inner step is too few for it
+    result = jaxcso.run(estimator, optax.sgd(0.5), 1.0, key=KEY, steps=3, mesh=mesh)
+    x, y = 1.0, np.zeros(5)
+    for _ in range(3):
+        y = (y + x + TARGETS) / 2
+        x, residual = x - 0.5 * y.mean(), np.abs(y - x - TARGETS).max()
+    assert_close((result.params, result.estimator_state.y, result.history["inner_residual"][-1]), (x, y, residual))
+    assert estimator.stateful
+
+
+def tally(task, **options):
+    """Its state adds up the task, and its solve is capped for large tasks."""
+
+    def estimate(key, x, state):
+        return task * x, state + task, jaxcso.Info(jnp.sum(x), 1, inner_capped=task > 5)
+
+    return jaxcso.Estimator(lambda x: jnp.zeros(()), estimate, **options)
+
+
+def test_carried_states_are_saved(tmp_path):
+    estimator, optimizer = jaxcso.over_tasks(tally, batch=TARGETS[:4], carry_state=True), optax.sgd(0.1)
+    jaxcso.run(estimator, optimizer, 1.0, key=KEY, steps=3, checkpoint=tmp_path)
+    result = jaxcso.run(estimator, optimizer, 0.0, key=KEY, steps=4, checkpoint=tmp_path)
+    assert_close((result.params, result.estimator_state), (0.9**4, 4 * TARGETS[:4]))
+
+
+def test_chunks_bound_the_memory_of_the_gradients_when_states_are_carried():
+    few, many = (
+        temporary_bytes(jaxcso.over_tasks(tally, batch=np.ones(n), chunk_size=4, carry_state=True), jnp.ones(10_000))
+        for n in (8, 800)
+    )
+    assert many < 1.1 * few
+
+
+def test_a_carried_schedule_counts_its_draws():
+    def growing(task):
+        return jaxcso.bsgd(lower_bound(), inner_samples=lambda count: count + 1, max_inner_samples=9)
+
+    estimator = jaxcso.over_tasks(growing, batch=TARGETS, carry_state=True)
+    result = jaxcso.run(estimator, optax.sgd(0.1), 0.0, key=KEY, budget=5 * (2 + 3 + 4))
+    assert (result.steps, result.history["samples"][-1]) == (3, 45)
+
+
+def test_sampled_tasks_cannot_carry_a_state_or_ignore_their_key():
+    with pytest.raises(ValueError, match=r"carry_state is True, and sample_task.*Pass the tasks as batch"):
+        jaxcso.over_tasks(fold, jax.random.normal, tasks=2, carry_state=True)
+    with pytest.warns(RuntimeWarning, match="sample_task.*same draw"):
+        jaxcso.over_tasks(maml, lambda key: np.random.default_rng(0).normal(), tasks=2).init(0.0)
+
+
+@pytest.mark.parametrize("carry_state", [False, True])
+def test_one_capped_task_shows_and_a_doubt_needs_every_task(carry_state):
+    def reviewed(task):
+        def review(key, x0, x, state, history):
+            return {"all": x > x0, "some": task > 0, "own": (state == task) if carry_state else state is None}
+
+        return tally(task, review=review)
+
+    estimator = jaxcso.over_tasks(reviewed, batch=TARGETS, chunk_size=2, carry_state=carry_state)
+    _, state, info = estimate(estimator, 1.0)
+    assert (info.inner_capped, info.linear_capped) == (1, None)
+    chex.assert_trees_all_equal(estimator.review(KEY, 0.0, 1.0, state, {}), {"all": True, "some": False, "own": True})
+
+
+def test_only_given_tasks_of_deterministic_estimators_are_deterministic():
+    def exact(task):
+        return tally(task, deterministic=True)
+
+    assert jaxcso.over_tasks(exact, batch=TARGETS).deterministic
+    assert not jaxcso.over_tasks(tally, batch=TARGETS).deterministic
+    assert not jaxcso.over_tasks(exact, jax.random.normal, tasks=2).deterministic

@@ -5,15 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxcso._backend import batching
+from jaxcso._backend import batching, samplers
 from jaxcso._backend.batching import LazyStack, Maximum
 from jaxcso._backend.building import build_estimator
-from jaxcso._core import checks
+from jaxcso._core import checks, trees
 from jaxcso._core.doubts import CAPS
-from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import Doubts, EmptyState, Estimate, Estimator, Info, check_estimator
+from jaxcso.running._carrying import mean_and_stack
 
 _WORST_OF_TASKS = ("inner_residual", "linear_residual", *CAPS)
 
@@ -25,18 +25,21 @@ def over_tasks(
     tasks: int | None = None,
     batch: Tree = None,
     chunk_size: int | None = None,
+    carry_state: bool = False,
 ) -> Estimator:
     """The mean of ``make_estimator(task)`` over sampled tasks, or over a given batch of them.
 
-    Each task has its own key and starts from ``init``, so nothing passes from one task to another. ``info`` holds the
-    mean value and extras, the total of the draws, and the *largest* residuals of any task.
+    Each task has its own key, and nothing passes from one task to another. ``info`` holds the mean value and extras,
+    the total of the draws, and the *largest* residuals of any task.
 
     Args:
-        make_estimator: ``make_estimator(task) -> Estimator``. It must not be ``stateful``.
+        make_estimator: ``make_estimator(task) -> Estimator``. It may be ``stateful`` only with ``carry_state``.
         sample_task: ``sample_task(key) -> task``.
         tasks: How many tasks to sample in a step.
         batch: Tasks stacked on a leading axis, in place of ``sample_task`` and ``tasks``.
         chunk_size: How many tasks to process at once. By default, as many as fit.
+        carry_state: Whether each task of ``batch`` keeps its own state, such as a warm start, from step to step. The
+            state is then the tasks' states, stacked. Otherwise every task starts each step from ``init``.
 
     Example:
         Three steps of MAML towards each task's target.
@@ -60,6 +63,12 @@ def over_tasks(
         raise ValueError(
             f"over_tasks got {' and '.join(given) or 'no tasks'}. Pass either sample_task with tasks=N, or batch alone."
         )
+    checks.instance("carry_state", carry_state, bool, "True or False")
+    if carry_state and sample_task is not None:
+        raise ValueError(
+            "carry_state is True, and sample_task makes new tasks at every step, which have no state to carry. "
+            "Pass the tasks as batch, or leave carry_state out."
+        )
     if sample_task is None:
         batch, count = checks.stacked("batch", batch)
     else:
@@ -74,20 +83,47 @@ def over_tasks(
     def read(drawn: Any) -> LazyStack:
         return LazyStack.given(batch, count) if sample_task is None else LazyStack.drawn(sample_task, drawn, count)
 
-    def apply(draws: tuple[Any, jax.Array], x: Tree, skeleton: Skeleton, state: EmptyState) -> Estimate:
+    def init(x: Tree, skeleton: Skeleton) -> Any:
+        samplers.warn_if_key_is_ignored("sample_task", sample_task)
+        if not carry_state:
+            return EmptyState()
+
+        def init_task(task: Tree) -> Any:
+            return jax.tree.map(strongly_typed, make_estimator(task).init(skeleton.fill(x)))
+
+        return batching.collect(init_task, LazyStack.given(batch, count), chunk_size)
+
+    def apply(draws: tuple[Any, jax.Array], x: Tree, skeleton: Skeleton, state: Any) -> Estimate:
         drawn, key = draws
         step_tasks, params = read(drawn), skeleton.fill(x)
 
-        def estimate_task(item: tuple[Tree, jax.Array]) -> Tree:
-            task, task_key = item
+        def estimate_task(item: tuple[Tree, jax.Array, Any]) -> tuple[Tree, dict[str, Any], Any]:
+            task, task_key, own = item
             estimator = make_estimator(task)
-            gradient, _, info = estimator.estimate(task_key, params, estimator.init(params))
-            residuals = Maximum({name: getattr(info, name) for name in _WORST_OF_TASKS})
-            return skeleton.select(gradient), info.value, info.samples, residuals, info.extras
+            gradient, own, info = estimator.estimate(task_key, params, own if carry_state else estimator.init(params))
+            residuals = {name: getattr(info, name) for name in _WORST_OF_TASKS}
+            return (skeleton.select(gradient), info.value, info.samples, info.extras), residuals, own
 
-        items = LazyStack.computed(lambda index: (step_tasks.take(index), jax.random.fold_in(key, index)), count)
-        gradient, value, samples, residuals, extras = batching.mean(estimate_task, items, chunk_size)
-        return gradient, state, Info(value, count * (samples + task_draws), extras=extras, **residuals.value)
+        def take(index: Any) -> tuple[Tree, jax.Array, Any]:
+            return step_tasks.take(index), jax.random.fold_in(key, index), trees.row(state, index)
+
+        def afresh(item: Tree) -> tuple[Tree, Maximum]:
+            terms, residuals, _ = estimate_task(item)
+            return terms, Maximum(residuals)
+
+        def carrying(item: Tree) -> tuple[Tree, Tree]:
+            terms, residuals, own = estimate_task(item)
+            return terms, (residuals, own)
+
+        items = LazyStack.computed(take, count)
+        if carry_state:
+            means, (residuals, state) = mean_and_stack(carrying, items, chunk_size)
+            residuals = jax.tree.map(lambda column: column.max(axis=0), residuals)
+        else:
+            means, largest = batching.mean(afresh, items, chunk_size)
+            residuals = largest.value
+        gradient, value, samples, extras = means
+        return gradient, state, Info(value, count * (samples + task_draws), extras=extras, **residuals)
 
     def review(key: jax.Array, x0: Tree, x: Tree, skeleton: Skeleton, state: Any, history: dict[str, Any]) -> Doubts:
         drawn, key = draw(key)
@@ -96,7 +132,8 @@ def over_tasks(
         def clears_task(index: jax.Array) -> Maximum:
             estimator, task_key = make_estimator(step_tasks.take(index)), jax.random.fold_in(key, index)
             assert estimator.review is not None
-            doubts = estimator.review(task_key, skeleton.fill(x0), skeleton.fill(x), None, history)
+            own = trees.row(state, index) if carry_state else None
+            doubts = estimator.review(task_key, skeleton.fill(x0), skeleton.fill(x), own, history)
             return Maximum(jax.tree.map(jnp.logical_not, doubts))
 
         # The history has the largest residuals of any task, so a doubt stands only if they are too large for all.
@@ -104,14 +141,21 @@ def over_tasks(
         return {name: flag == 0 for name, flag in cleared.value.items()}
 
     example = _example_estimator(make_estimator, lambda: read(draw(jax.random.key(0))[0]).take(0))
+    if example.stateful and not carry_state:
+        raise ValueError(
+            f"make_estimator returned {example!r}, which is stateful: it is only right when its state is carried, and "
+            "each task starts afresh. Pass the tasks as batch with carry_state=True, or use a method without a warm "
+            "start or a schedule, such as itd, aid or pzobo."
+        )
     name, settings, per_task = f"over_tasks({example.name or 'Estimator'})", example.settings, example.mean_samples
     return build_estimator(
         name,
         {**settings, "tasks": count},
-        init=lambda x, skeleton: EmptyState(),
+        init=init,
         draw=draw,
         apply=apply,
-        samples=None if per_task is None else count * (float(np.mean(per_task(np.zeros(1, int)))) + task_draws),
+        samples=None if per_task is None else lambda counts: count * (per_task(counts) + task_draws),
+        stateful=example.stateful,
         deterministic=sample_task is None and example.deterministic,
         review=None if example.review is None else review,
     )
@@ -122,9 +166,4 @@ def _example_estimator(make_estimator: Callable[[Tree], Estimator], make_task: C
     made = []
     jax.eval_shape(lambda: made.append(make_estimator(make_task())))
     check_estimator("The result of make_estimator", made[0])
-    if made[0].stateful:
-        raise ValueError(
-            f"make_estimator returned {made[0]!r}, which is stateful: it is only right when its state is carried, and "
-            "each task starts afresh. Use a method without a warm start or a schedule, such as itd, aid or pzobo."
-        )
     return made[0]
