@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxcso._backend import outer_products, threefry
+from jaxcso._backend import hardware, outer_products, threefry
 from jaxcso._backend.known_equations import is_known
 from jaxcso._backend.tracing import unfused
 
@@ -23,7 +23,7 @@ _WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 
 
 def speed_up(jaxpr: Any) -> Any:
-    return _rewrite(jaxpr, {}) if jax.sharding.get_abstract_mesh().empty and jax.default_backend() == "cpu" else jaxpr
+    return _rewrite(jaxpr, {}) if jax.sharding.get_abstract_mesh().empty and hardware.platform() == "cpu" else jaxpr
 
 
 def _rewrite(jaxpr: Any, done: dict[int, Any]) -> Any:

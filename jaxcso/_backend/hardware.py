@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import pathlib
+from typing import Any
 
 import jax
 
@@ -25,14 +26,27 @@ _CPU = Limits(block_bytes=16 * _MB, held_bytes=64 * _MB, chunk_bytes=128 * _MB, 
 _ACCELERATOR = Limits(block_bytes=512 * _MB, held_bytes=512 * _MB, chunk_bytes=2048 * _MB, grouped_convolutions=True)
 
 
+def platform() -> str:
+    return _default_device().platform
+
+
 def limits() -> Limits:
-    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    return _CPU if platform() == "cpu" else _ACCELERATOR
+
+
+def device_memory() -> float:
+    """The bytes that one device can hold, or infinity where the system does not say."""
+    return _memory_of(_default_device())
+
+
+def _default_device() -> Any:
+    chosen = jax.default_device.value  # a device, a platform's name or None
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 @functools.cache
-def device_memory() -> float:
-    """The bytes that one device can hold, or infinity where the system does not say."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
+def _memory_of(device: Any) -> float:
+    statistics = device.memory_stats() or {}
     if "bytes_limit" in statistics:
         return statistics["bytes_limit"]
     if not hasattr(os, "sysconf"):

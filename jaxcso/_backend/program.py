@@ -1,5 +1,6 @@
 """Compiles a function with its closed-over data as arguments."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxcso._backend.callbacks import Callbacks
 from jaxcso._backend.cpu_rewrites import speed_up
 from jaxcso._backend.tracing import Traced
 from jaxcso._core.partition import Tree, is_key, is_traced
@@ -20,21 +22,29 @@ class Program:
 
     def __init__(self, function: Callable[[Tree], Tree], example: Tree, mesh: Mesh | None) -> None:
         traced = Traced(lambda argument: _replicate(function(_replicate(argument, mesh)), mesh), example)
-        traced.closed = speed_up(traced.closed)
-        passed = [is_traced(value) or size_in_bytes(value) > _LARGEST_EMBEDDED_BYTES for value in traced.constants]
+        self._callbacks = Callbacks()
+        closed = speed_up(traced.closed)
+        jaxpr = (self._callbacks.take_from(closed) if traced.calls_host() else closed).jaxpr
+        # As with `jit`, a later write to a NumPy array is not seen. Uncopied, it might be, and in mid-run.
+        constants = [copy.deepcopy(value) if isinstance(value, np.ndarray) else value for value in traced.constants]
+        passed = [is_traced(value) or size_in_bytes(value) > _LARGEST_EMBEDDED_BYTES for value in constants]
+        embedded = [None if large else value for value, large in zip(constants, passed, strict=True)]
+        structure = jax.tree.structure(traced.shapes)
         self.shapes = traced.shapes
-        self.data = [on_device(value, mesh) for value, large in zip(traced.constants, passed, strict=True) if large]
+        self.data = [on_device(value, mesh) for value, large in zip(constants, passed, strict=True) if large]
 
         def replay(data: list[jax.Array], argument: Tree) -> Tree:
             values = iter(data)
-            return traced(
-                argument, [next(values) if large else c for c, large in zip(traced.constants, passed, strict=True)]
-            )
+            constants = [next(values) if value is None else value for value in embedded]
+            return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(argument)))
 
         self.jitted = jax.jit(replay)
 
     def __call__(self, argument: Tree) -> Tree:
-        return self.jitted(self.data, argument)
+        result = self.jitted(self.data, argument)
+        if self._callbacks.functions and is_traced(result):
+            self._callbacks.keep_with_jaxpr()
+        return result
 
 
 def _replicate(tree: Tree, mesh: Mesh | None) -> Tree:

@@ -10,10 +10,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from jaxcso._core.protocol import plain_settings
-from jaxcso.running import _layout, _storage
+from jaxcso.running import _layout, _processes, _storage
 from jaxcso.running._compiling import Compiler
 from jaxcso.running._history import Spacing
 from jaxcso.running._result import Position
@@ -24,11 +23,10 @@ _UNFINISHED = re.compile(r"unfinished_\d{10}.*")
 
 
 class Checkpoints:
-    def __init__(self, folder: str | os.PathLike[str], compiler: Compiler, key: jax.Array) -> None:
-        _storage.require_orbax()
-        self._folder = pathlib.Path(folder).expanduser().absolute()
+    def __init__(self, folder: pathlib.Path, compiler: Compiler, key: jax.Array) -> None:
+        self._folder = folder
         self._compiler = compiler
-        self._damaged: list[pathlib.Path] = []
+        self._passed_over: list[pathlib.Path] = []
         loop = compiler.loop
         self._settings = plain_settings(loop.estimator.settings)
         self._identity = {
@@ -37,39 +35,63 @@ class Checkpoints:
             "output": loop.output,
             "the use of weights": loop.weights is not None,
         }
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ValueError(
-                f"checkpoint is {folder}, which cannot be a folder ({error}). Pass another path."
-            ) from None
 
     def latest(self, position: Position, empty_history: dict[str, Any], steps: int) -> Position:
-        """The newest sound save, or `position` if that is further on."""
+        """The newest save that every process can restore, or `position` if that is further on."""
         template = _Contents(position.carry, position.chosen, empty_history)
-        for path in reversed(self._saves()):
-            try:
-                manifest, arrays = _storage.read(path)
-            except _storage.DamagedError as error:
-                warnings.warn(f"The save {path} is damaged, and is passed over: {error}", RuntimeWarning, stacklevel=4)
-                self._damaged.append(path)
-                continue
-            self._refuse_another_run(path, manifest, template)
-            if manifest["steps"] > steps:
-                raise ValueError(
-                    f"steps is {steps}, and the save {path} has made {manifest['steps']}. "
-                    "Pass that many or more, or another checkpoint folder."
-                )
-            if manifest["steps"] < position.steps:
-                break
-            saved = jax.tree.unflatten(jax.tree.structure(template), map(arrays.get, _layout.named_leaves(template)))
-            carry, chosen = self._compiler.place((saved.run, saved.chosen))
-            spacing = manifest["spacing"] and Spacing(**manifest["spacing"])
-            return Position(manifest["steps"], carry, chosen, saved.history, spacing)
-        return position
+        if (newest := self._newest_sound()) is None:
+            return position
+        path, manifest, arrays = newest
+        self._refuse_another_run(path, manifest, template)
+        if manifest["steps"] > steps:
+            raise ValueError(
+                f"steps is {steps}, and the save {path} has made {manifest['steps']}. "
+                "Pass that many or more, or another checkpoint folder."
+            )
+        if manifest["steps"] < position.steps:
+            return position
+        saved = jax.tree.unflatten(jax.tree.structure(template), map(arrays.get, _layout.named_leaves(template)))
+        carry, chosen = self._compiler.place((saved.run, saved.chosen))
+        spacing = manifest["spacing"] and Spacing(**manifest["spacing"])
+        restored = Position(manifest["steps"], carry, chosen, saved.history, spacing, manifest.get("injected"))
+        return restored.with_injected(position.injected)
 
     def save(self, position: Position) -> None:
-        """Old saves go only once the new one is whole. A failure is a warning, since the run itself is sound."""
+        """A failure is a warning, since the run itself is sound."""
+        failure = None
+        if _processes.is_first():
+            try:
+                self._write(position)
+            except Exception as error:  # TensorStore reports even a full disk as a ValueError
+                failure = error
+                self._remove_unfinished()
+        _processes.votes(0)  # no process may end before the save is whole
+        if failure is not None:
+            warnings.warn(
+                f"The save at step {position.steps} failed, and the run goes on; earlier saves in {self._folder} are "
+                f"intact. Free some space, or check the folder. The error was: {failure}",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _newest_sound(self) -> tuple[pathlib.Path, dict[str, Any], dict[str, Any]] | None:
+        """Process 0 proposes its saves from the newest down, until all processes have restored one."""
+        saves = self._saves()
+        while step := int(_processes.votes(int(saves.pop().name[5:]) if saves else 0)[0, 0]):
+            path, restored, reason = self._path(step), None, "another process cannot read it"
+            try:
+                restored = _storage.read(path)
+            except _storage.DamagedError as error:
+                reason = str(error)
+            if _processes.votes(restored is not None).all():
+                assert restored is not None
+                return path, *restored
+            warnings.warn(f"The save {path} is damaged, and is passed over: {reason}", RuntimeWarning, stacklevel=5)
+            self._passed_over.append(path)
+        return None
+
+    def _write(self, position: Position) -> None:
+        """Old saves go only once the new one has been read back."""
         contents = _Contents(position.carry, position.chosen, position.history)
         manifest = {
             "steps": position.steps,
@@ -78,19 +100,18 @@ class Checkpoints:
             "settings": self._settings,
             "layout": _without_rows(contents),
         }
+        if position.injected is not None:
+            manifest["injected"] = {name: np.asarray(value).tolist() for name, value in position.injected.items()}
         unfinished = self._folder / f"unfinished_{position.steps:010d}"
-        try:
-            self._on_first_process(self._remove_unfinished)
-            _storage.write(unfinished, manifest, _layout.named_leaves(contents))
-            self._on_first_process(lambda: self._publish(unfinished, position.steps))
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            self._on_first_process(self._remove_unfinished)
-            warnings.warn(
-                f"The save at step {position.steps} failed, and the run goes on; earlier saves in {self._folder} are "
-                f"intact. Free some space, or check the folder. The error was: {error}",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+        self._remove_unfinished()
+        _storage.write(unfinished, manifest, _layout.named_leaves(contents))
+        _storage.read(unfinished)
+        while self._passed_over:  # set aside, not deleted: a read can also fail for a passing reason
+            path = self._passed_over.pop()
+            path.rename(path.with_name(f"damaged_{path.name}_{os.urandom(4).hex()}"))
+        unfinished.rename(self._path(position.steps))
+        for path in self._saves()[:-_KEPT]:
+            shutil.rmtree(path, ignore_errors=True)
 
     def _refuse_another_run(self, path: pathlib.Path, manifest: dict[str, Any], contents: "_Contents") -> None:
         # A setting that only one side knows, as after an upgrade, is no difference.
@@ -107,28 +128,16 @@ class Checkpoints:
                     "Pass the arguments that made it, or another checkpoint folder."
                 )
 
-    def _publish(self, unfinished: pathlib.Path, steps: int) -> None:
-        while self._damaged:  # set aside, not deleted: a read can also fail for a passing reason
-            path = self._damaged.pop()
-            path.rename(path.with_name(f"damaged_{path.name}_{os.urandom(4).hex()}"))
-        unfinished.rename(self._folder / f"step_{steps:010d}")
-        for path in self._saves()[:-_KEPT]:
-            shutil.rmtree(path, ignore_errors=True)
-
     def _remove_unfinished(self) -> None:
         for path in self._folder.glob("unfinished_*"):
             if _UNFINISHED.fullmatch(path.name):
                 shutil.rmtree(path, ignore_errors=True)
 
     def _saves(self) -> list[pathlib.Path]:
-        return sorted(path for path in self._folder.iterdir() if _SAVE.fullmatch(path.name))
+        return sorted(path for path in self._folder.glob("step_*") if _SAVE.fullmatch(path.name))
 
-    @staticmethod
-    def _on_first_process(action: Any) -> None:
-        if jax.process_index() == 0:
-            action()
-        if jax.process_count() > 1:
-            multihost_utils.sync_global_devices("jaxcso checkpoint")
+    def _path(self, steps: int) -> pathlib.Path:
+        return self._folder / f"step_{steps:010d}"
 
 
 @jax.tree_util.register_dataclass

@@ -18,7 +18,29 @@ from jaxcso.running._loop import Carry, Loop, Span
 
 _PROGRAMS_PER_ESTIMATOR = 16
 
-_cache: weakref.WeakKeyDictionary[Estimator, collections.OrderedDict[Hashable, Program]] = weakref.WeakKeyDictionary()
+Programs = collections.OrderedDict[Hashable, Program]
+
+
+@jax.tree_util.register_static
+class _Settings:
+    """Stands for all of jax's settings, and lives until `jax.clear_caches`."""
+
+
+@jax.jit
+def _current_settings() -> _Settings:
+    """`jit` traces this again exactly when it would trace anything again, and so gives a new object."""
+    return _Settings()
+
+
+class _Cache(weakref.WeakKeyDictionary[_Settings, Programs]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Cache, ()  # a pickled estimator leaves its programs behind
+
+
+def programs_of(estimator: Estimator) -> Programs:
+    """They are kept on the estimator, so that it can be freed even if they refer back to it."""
+    cache = vars(estimator).setdefault("_programs", _Cache())
+    return cache.setdefault(_current_settings.eval_shape(), Programs())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,18 +48,11 @@ class Compiler:
     loop: Loop
     mesh: Mesh | None
 
-    def _program(self, label: Hashable, function: Callable[[Tree], Tree], example: Tree) -> Program:
-        """`label` must tell `function` from every other one made of this loop."""
-        loop = self.loop
+    def program(self, label: Hashable, function: Callable[[Tree], Tree], example: Tree) -> Program:
+        """`label` must tell `function` from every other one made of the same estimator."""
         leaves, structure = jax.tree.flatten(example)
-        settings = (
-            jax.enable_x64.value,
-            jax.default_matmul_precision.value,
-            jax.sharding.get_abstract_mesh(),
-        )
-        parts = (*map(_weakly, (*loop.optimizer, loop.weights, loop.evaluate)), loop.output, self.mesh)
-        identity = (label, parts, settings, structure, tuple(map(jax.typeof, leaves)))
-        programs = _cache.setdefault(loop.estimator, collections.OrderedDict())
+        identity = (label, self.mesh, structure, tuple(map(jax.typeof, leaves)))
+        programs = programs_of(self.loop.estimator)
         if identity in programs:
             programs.move_to_end(identity)
             return programs[identity]
@@ -49,17 +64,21 @@ class Compiler:
         return program
 
     def starter(self, x: Tree, skeleton: Skeleton) -> Program:
-        return self._program("start", lambda arguments: self.loop.start(*arguments), (x, skeleton))
+        return self.program(("start", self._parts()), lambda arguments: self.loop.start(*arguments), (x, skeleton))
 
     def advancer(self, example: tuple[Carry, Skeleton, jax.Array, Span], rows: int, length: int | None) -> Program:
-        return self._program(
-            ("advance", rows, length),
+        return self.program(
+            ("advance", self._parts(), rows, length),
             lambda arguments: self.loop.advance(*arguments, rows=rows, length=length),
             example,
         )
 
     def place(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda leaf: on_device(leaf, self.mesh), tree)
+
+    def _parts(self) -> Hashable:
+        loop = self.loop
+        return *map(weakly, (loop.optimizer.init, loop.optimizer.update, loop.weights, loop.evaluate)), loop.output
 
 
 @contextlib.contextmanager
@@ -77,7 +96,7 @@ def using_mesh(mesh: Mesh | None) -> Iterator[Mesh | None]:
         yield mesh
 
 
-def _weakly(function: Any) -> Hashable:
+def weakly(function: Any) -> Hashable:
     """A function as a cache key, which does not keep alive the traced values that it may close over."""
     try:
         reference = weakref.WeakMethod(function) if inspect.ismethod(function) else weakref.ref(function)

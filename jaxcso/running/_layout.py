@@ -8,8 +8,12 @@ import jax
 from jaxcso._core.partition import Tree
 
 
+def name_of(path: Any) -> str:
+    return jax.tree_util.keystr(path).removeprefix(".")
+
+
 def named_leaves(tree: Tree) -> dict[str, Any]:
-    return {jax.tree_util.keystr(path).removeprefix("."): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def layout(tree: Tree) -> dict[str, str]:

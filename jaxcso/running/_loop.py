@@ -1,6 +1,7 @@
 """The pure program behind `run`: blocks of steps whose samples are drawn ahead."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,15 +14,17 @@ from jax import lax
 from jaxcso._backend import batching, hardware
 from jaxcso._backend.tracing import Traced
 from jaxcso._core import checks, trees
+from jaxcso._core.doubts import CAPS
 from jaxcso._core.optimizers import LINE_SEARCHES, contains, take_step
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
-from jaxcso._core.protocol import Estimator, Info, halves
+from jaxcso._core.protocol import Estimate, Estimator, Info, halves
 from jaxcso._core.trees import size_in_bytes
 from jaxcso.running._history import make_row, require_room
+from jaxcso.running._line_search import Search, check_can_search, search_step
 from jaxcso.running._outputs import OUTPUTS
 
 _LONGEST_BLOCK = 256
-_OUTPUT_STREAM = np.uint32(2**32 - 1)  # no step has this number
+_OUTPUT_STREAM, REVIEW_STREAM = np.uint32(2**32 - 1), np.uint32(2**32 - 2)  # no step has these numbers
 
 
 @jax.tree_util.register_dataclass
@@ -35,6 +38,8 @@ class Carry:
     output: Any
     samples: trees.Sum
     diverged_at: jax.Array
+    capped: dict[str, jax.Array] | None = None  # the steps so far in which a solve missed its tolerance
+    search: Search | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -62,16 +67,15 @@ class Loop:
 
     def start(self, x: Tree, skeleton: Skeleton) -> Carry:
         optimizer_state = self.optimizer.init(x)
-        if contains(optimizer_state, LINE_SEARCHES):
-            raise ValueError(
-                "optimizer has a line search, which needs a deterministic objective, and an estimator's changes at "
-                "every step. Use it on jaxcso.saa(...), or pass an optimizer such as optax.adam."
-            )
         state, optimizer_state = jax.tree.map(strongly_typed, (self.estimator.init(skeleton.fill(x)), optimizer_state))
-        kind = OUTPUTS[self.output]
-        return Carry(
-            x, state, optimizer_state, kind and kind.start(x), trees.Sum.starting_at(jnp.zeros(())), jnp.int32(-1)
-        )
+        search = None
+        if contains(optimizer_state, LINE_SEARCHES):
+            check_can_search(self.estimator, optimizer_state)
+            draw = halves(self.estimator)[0]
+            info = jax.eval_shape(lambda: self._estimate(skeleton, draw(jax.random.key(0)), x, state)[2])
+            search = Search.start(x, info)
+        kind, samples = OUTPUTS[self.output], trees.Sum.starting_at(jnp.zeros(()))
+        return Carry(x, state, optimizer_state, kind and kind.start(x), samples, jnp.int32(-1), search=search)
 
     def chosen_params(self, carry: Carry) -> Tree:
         """The run's output. It is the last iterate while no point has had weight."""
@@ -88,6 +92,7 @@ class Loop:
 
         With the span's `length` known the outer loop is a scan; without it, the same body under a traced bound.
         """
+        capped, carry = carry.capped, dataclasses.replace(carry, capped=None)
         draw = Traced(lambda step: self._draw(key, step), span.start)
         example = (carry, draw.shapes, span.start)
         step = Traced(lambda arguments: self._step(skeleton, *arguments), example)
@@ -97,14 +102,16 @@ class Loop:
 
         def make_steps(loop: tuple[Any, ...], draws: Tree, first: jax.Array, stop: jax.Array) -> tuple[Any, ...]:
             """Steps up to the next row, or to `stop`."""
-            begin, carry, info, buffer = loop
+            begin, carry, info, capped, buffer = loop
             end = begin + jnp.minimum(span.record_every - lax.rem(begin, span.record_every), stop - begin)
 
-            def one_step(t: jax.Array, state: tuple[Carry, Info, jax.Array]) -> tuple[Carry, Info, jax.Array]:
-                carry, info = step((state[0], trees.row(draws, t - first), t))
-                return carry, info, state[2] + jnp.asarray(info.samples, float)
+            def one_step(t: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+                carry, _, capped, samples = state
+                carry, info = step((carry, trees.row(draws, t - first), t))
+                capped = {name: n + jnp.any(getattr(info, name)).astype(jnp.int32) for name, n in capped.items()}
+                return carry, info, capped, samples + jnp.asarray(info.samples, float)
 
-            carry, info, samples = lax.fori_loop(begin, end, one_step, (carry, info, jnp.zeros(())))
+            carry, info, capped, samples = lax.fori_loop(begin, end, one_step, (carry, info, capped, jnp.zeros(())))
             carry = dataclasses.replace(carry, samples=carry.samples.add(samples))
             due = (lax.rem(end, span.record_every) == 0) | ((end == span.stop) & span.final)
             evaluated = self.evaluate and lax.cond(due, evaluate, lambda _: trees.zeros(evaluate.shapes), carry)
@@ -112,7 +119,7 @@ class Loop:
             # A row that is not due yet is written too, and overwritten later: that is cheaper than a branch.
             slot = lax.div(end - 1, span.record_every) - lax.div(span.start, span.record_every)
             buffer = trees.with_row(buffer, slot, row)
-            return end, carry, info, buffer
+            return end, carry, info, capped, buffer
 
         def make_block(_: Any, loop: tuple[Any, ...]) -> tuple[Any, ...]:
             # Blocks start at multiples of their length, so a resumed run repeats an unbroken one's arithmetic.
@@ -126,7 +133,9 @@ class Loop:
         require_room(rows * size_in_bytes(row))
         buffer = jax.tree.map(lambda leaf: jnp.zeros((rows, *leaf.shape), leaf.dtype), row)
         blocks = (span.stop - 1) // block - span.start // block + 1 if length is None else most_cells(length, block)
-        _, carry, info, buffer = lax.fori_loop(0, blocks, make_block, (span.start, carry, info, buffer))
+        capped = capped or {name: jnp.int32(0) for name in CAPS if getattr(info, name) is not None}
+        _, carry, info, capped, buffer = lax.fori_loop(0, blocks, make_block, (span.start, carry, info, capped, buffer))
+        carry = dataclasses.replace(carry, capped=capped or None)
         return carry, self.chosen_params(carry), buffer, info.value
 
     def _draw(self, key: jax.Array, step: jax.Array) -> tuple[Tree, jax.Array | None]:
@@ -136,11 +145,16 @@ class Loop:
         return draws, jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, _OUTPUT_STREAM), step))
 
     def _step(self, skeleton: Skeleton, carry: Carry, drawn: tuple[Tree, Any], step: jax.Array) -> tuple[Carry, Info]:
-        x, (draws, uniform) = carry.params, drawn
-        gradient, estimator_state, info = halves(self.estimator)[1](draws, skeleton.fill(x), carry.estimator_state)
-        gradient = skeleton.select(gradient)
-        _check_estimate(x, gradient, carry.estimator_state, estimator_state, info)
-        moved, optimizer_state = take_step(self.optimizer, gradient, carry.optimizer_state, x, value=info.value)
+        x, state, search, (draws, uniform) = carry.params, carry.estimator_state, carry.search, drawn
+        estimate = functools.partial(self._estimate, skeleton, draws)
+        if search is None:
+            gradient, state, info = estimate(x, state)
+            extras = {"value": info.value, "grad_fn": lambda point: estimate(point, carry.estimator_state)[0]}
+            moved, optimizer_state = take_step(self.optimizer, gradient, carry.optimizer_state, x, **extras)
+        else:
+            moved, state, optimizer_state, search, info = search_step(
+                estimate, self.optimizer, x, state, carry.optimizer_state, search, stateful=self.estimator.stateful
+            )
 
         healthy = carry.diverged_at < 0
         output = carry.output and carry.output.add(x, jnp.where(healthy, self._weight(step), 0), uniform)
@@ -148,8 +162,13 @@ class Loop:
         accepted = healthy & trees.all_finite(moved)
         params = jax.tree.map(lambda new, old: jnp.where(accepted, new, old), moved, x)
         diverged_at = jnp.where(healthy & ~accepted, step, carry.diverged_at)
-        carry = Carry(params, estimator_state, optimizer_state, output, carry.samples, diverged_at)
-        return carry, jax.tree.map(strongly_typed, info)
+        return Carry(params, state, optimizer_state, output, carry.samples, diverged_at, search=search), info
+
+    def _estimate(self, skeleton: Skeleton, draws: Tree, x: Tree, state: Any) -> Estimate:
+        gradient, new_state, info = halves(self.estimator)[1](draws, skeleton.fill(x), state)
+        gradient = skeleton.select(gradient)
+        _check_estimate(x, gradient, state, new_state, info)
+        return gradient, new_state, jax.tree.map(strongly_typed, info)
 
     def _weight(self, step: jax.Array) -> jax.Array:
         if self.weights is None:

@@ -23,7 +23,7 @@ class Average:
         total = self.weight.add(weight)
         share = jnp.where(weight > 0, weight / total.total, 0)
         # Not share * (x - mean), which could overflow just before a divergence.
-        change = jax.tree.map(lambda mean, new: share * new.astype(mean.dtype) - share * mean, self.mean.total, x)
+        change = trees.add_scaled(trees.scale(share, trees.widen(x)), -share, self.mean.total)
         return Average(total, self.mean.add(change))
 
     @property

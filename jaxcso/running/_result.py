@@ -6,7 +6,9 @@ from typing import Any
 import jax
 
 from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.protocol import Doubts
 from jaxcso.running._history import Spacing, first_rows, join
+from jaxcso.running._injected import injected, with_new_values
 from jaxcso.running._loop import Carry
 
 
@@ -23,6 +25,8 @@ class Result:
         optimizer_state: The optimizer's state, for the floating-point leaves of the parameters.
         diverged_at: The step, from 0, whose update was not finite; or -1.
         steps: The number of steps made, an int.
+        doubts: A dict of booleans, each true if that reason to distrust the gradients was found. None if the estimator
+            has no review and no tolerance, or the run was interrupted.
     """
 
     params: Tree
@@ -35,6 +39,10 @@ class Result:
     _output: Any = dataclasses.field(repr=False)
     _samples: Any = dataclasses.field(repr=False)
     _spacing: Spacing | None = dataclasses.field(repr=False, metadata={"static": True})
+    doubts: Doubts | None = None
+    _capped: Any = dataclasses.field(default=None, repr=False)
+    _search: Any = dataclasses.field(default=None, repr=False)
+    _injected: Any = dataclasses.field(default=None, repr=False)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -64,6 +72,7 @@ class Position:
     chosen: Tree
     history: Any  # None before the first step
     spacing: Spacing | None
+    injected: dict[str, Any] | None  # the values that `optax.inject_hyperparams` was given
 
     def advanced(
         self, stop: int, carry: Carry, chosen: Tree, buffer: dict[str, Any], spacing: Spacing, *, final: bool
@@ -73,9 +82,9 @@ class Position:
         history = (
             (rows, spacing) if self.history is None else join(self.history, self.spacing, self.steps, rows, spacing)
         )
-        return Position(stop, carry, chosen, *history)
+        return Position(stop, carry, chosen, *history, self.injected)
 
-    def as_result(self, skeleton: Skeleton) -> Result:
+    def as_result(self, skeleton: Skeleton, doubts: Doubts | None = None) -> Result:
         carry = self.carry
         return Result(
             params=skeleton.fill(self.chosen),
@@ -88,10 +97,23 @@ class Position:
             _output=carry.output,
             _samples=carry.samples,
             _spacing=self.spacing,
+            doubts=doubts,
+            _capped=carry.capped,
+            _search=carry.search,
+            _injected=self.injected,
         )
 
     @classmethod
     def of_result(cls, result: Result, skeleton: Skeleton) -> "Position":
         states = (result.estimator_state, result.optimizer_state)
-        carry = Carry(skeleton.select(result.last_params), *states, result._output, result._samples, result.diverged_at)
-        return cls(result.steps, carry, skeleton.select(result.params), result.history, result._spacing)
+        tallies = (result._output, result._samples, result.diverged_at, result._capped, result._search)
+        carry, chosen = Carry(skeleton.select(result.last_params), *states, *tallies), skeleton.select(result.params)
+        return cls(result.steps, carry, chosen, result.history, result._spacing, result._injected)
+
+    def with_injected(self, now: dict[str, Any] | None) -> "Position":
+        """The position for an optimizer that starts from these injected values."""
+        if now is None:
+            return self
+        state = self.carry.optimizer_state
+        state = with_new_values(state, self.injected or injected(state) or {}, now)
+        return dataclasses.replace(self, carry=dataclasses.replace(self.carry, optimizer_state=state), injected=now)

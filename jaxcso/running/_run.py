@@ -1,27 +1,29 @@
 """`run`: an estimator and an optimizer, from start to finish."""
 
+import dataclasses
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 from jax.sharding import Mesh
 
 from jaxcso._core import checks
 from jaxcso._core.optimizers import check_optimizer
-from jaxcso._core.partition import Skeleton, Tree, is_traced, split, split_parameters
+from jaxcso._core.partition import Skeleton, Tree, split, split_parameters
 from jaxcso._core.protocol import Estimator, check_estimator
-from jaxcso.running import _layout
+from jaxcso.running import _layout, _overflow
 from jaxcso.running._budget import steps_within
-from jaxcso.running._chunks import run_in_chunks
+from jaxcso.running._chunks import Between, run_in_chunks
 from jaxcso.running._compiling import Compiler, using_mesh
+from jaxcso.running._folder import local_folder
 from jaxcso.running._history import Spacing, check_can_extend
+from jaxcso.running._injected import injected
 from jaxcso.running._loop import Loop, Span, most_cells
 from jaxcso.running._outputs import OUTPUTS
 from jaxcso.running._result import Position, Result
+from jaxcso.running._verdict import Verdict
 
 
 def run(
@@ -49,11 +51,13 @@ def run(
     ``jit`` and ``vmap``. A second call with the same estimator and optimizer compiles nothing.
 
     If an update is not finite, the parameters and the output freeze at their last finite values, and
-    ``result.diverged_at`` is that step. Outside ``jit`` and ``vmap``, a warning says so.
+    ``result.diverged_at`` is that step. Outside ``jit`` and ``vmap``, a warning says so. The same goes for
+    ``result.doubts``, the reasons found to distrust the gradients, of which ``progress`` also warns during the run.
 
     Args:
         estimator: The gradient estimator.
-        optimizer: Any optax optimizer without a line search. It is handed ``value=info.value``.
+        optimizer: An optax optimizer. It is handed ``value=info.value``. One with a line search, such as
+            ``optax.lbfgs``, needs an estimator that is ``deterministic``.
         x0: The start: a pytree. Leaves that are not floats pass through unchanged.
         key: A JAX key, of either style.
         steps: The number of steps, those of a resumed run included.
@@ -88,28 +92,33 @@ def run(
     steps = checks.count("steps", steps) if budget is None else steps_within(estimator, budget)
     spacing = Spacing.choose(checks.optional_count("record_every", record_every), steps)
     checkpoint_every = checks.optional_count("checkpoint_every", checkpoint_every)
-    checks.instance("checkpoint", checkpoint, str | os.PathLike | None, "the path of a folder")
+    folder = local_folder(checkpoint)
     if checkpoint is None and checkpoint_every is not None:
         raise ValueError(f"checkpoint_every is {checkpoint_every}, but checkpoint is None. Pass a folder to save to.")
     checks.instance("resume", resume, Result | None, "the result of an earlier run")
     checks.instance("mesh", mesh, Mesh | None, 'a mesh, such as jax.make_mesh((jax.device_count(),), ("devices",))')
-    key, (x, given_skeleton) = checks.key(key), split_parameters(x0, "x0")
 
-    with using_mesh(mesh) as mesh:
-        compiler = Compiler(loop, mesh)
-        key, x, skeleton = compiler.place((key, x, given_skeleton))
-        if resume is None:
-            position = Position(0, compiler.starter(x, skeleton)((x, skeleton)), x, None, spacing)
-        else:
-            position = _resumed(compiler, resume, x, skeleton, steps)
-        if progress or checkpoint is not None:
-            position = run_in_chunks(
-                compiler, position, skeleton, key, steps, spacing, progress, checkpoint, checkpoint_every
-            )
-        elif position.steps < steps:
-            position = _run_at_once(compiler, position, skeleton, key, steps, spacing)
-    _warn_of_failure(position)
-    return position.as_result(given_skeleton)  # placing it would narrow a 64-bit integer
+    # A transfer guard is for transfers made by mistake. Those of the arguments and the history are meant.
+    with jax.transfer_guard("allow"):
+        key, (x, given_skeleton) = checks.key(key), split_parameters(x0, "x0")
+        _overflow.try_batch_schedule(estimator, steps)
+        with using_mesh(mesh) as mesh:
+            compiler = Compiler(loop, mesh)
+            _overflow.try_weights(compiler, steps)
+            key, x, skeleton = compiler.place((key, x, given_skeleton))
+            verdict = Verdict(compiler, key, x, skeleton)
+            if resume is None:
+                carry = compiler.starter(x, skeleton)((x, skeleton))
+                position = Position(0, carry, x, None, spacing, injected(carry.optimizer_state))
+            else:
+                position = _resumed(compiler, resume, x, skeleton, steps)
+            if progress or folder is not None:
+                between = Between(progress, folder, checkpoint_every, verdict)
+                position = run_in_chunks(compiler, position, skeleton, key, steps, spacing, between)
+            elif position.steps < steps:
+                position = _run_at_once(compiler, position, skeleton, key, steps, spacing)
+            doubts = verdict.at_end(position)
+        return position.as_result(given_skeleton, doubts)  # placing it would narrow a 64-bit integer
 
 
 def _checked_loop(estimator: Any, optimizer: Any, output: str, weights: Any, evaluate: Any) -> Loop:
@@ -126,14 +135,17 @@ def _checked_loop(estimator: Any, optimizer: Any, output: str, weights: Any, eva
 def _resumed(compiler: Compiler, result: Result, x: Tree, skeleton: Skeleton, steps: int) -> Position:
     if steps < result.steps:
         raise ValueError(f"steps is {steps}, and resume has made {result.steps}. Pass the number of steps in all.")
-    fresh = compiler.starter(x, skeleton).shapes
+    start = compiler.starter(x, skeleton)
     position = Position.of_result(result, split(result.last_params)[1])
-    if difference := _layout.differences(_layout.layout(position.carry), _layout.layout(fresh)):
+    found = dataclasses.replace(position.carry, capped=None)  # the history's columns are compared in its place
+    if difference := _layout.differences(_layout.layout(found), _layout.layout(start.shapes)):
         raise ValueError(
             f"resume comes from another kind of run: {difference}. "
             "Pass the estimator, optimizer and output that made it, or start afresh from its last_params."
         )
-    return position
+    if injected(start.shapes.optimizer_state) is None:
+        return position
+    return position.with_injected(injected(start((x, skeleton)).optimizer_state))
 
 
 def _run_at_once(
@@ -146,23 +158,3 @@ def _run_at_once(
     check_can_extend(position.history, advance.shapes[2], rows)
     carry, chosen, buffer, _ = advance(arguments)
     return position.advanced(steps, carry, chosen, buffer, spacing, final=True)
-
-
-def _warn_of_failure(position: Position) -> None:
-    carry = position.carry
-    if is_traced(carry):
-        return
-    if (step := int(np.asarray(carry.diverged_at))) >= 0:
-        message = (
-            f"The run diverged at step {step}: the update was not finite, and the parameters are frozen at their last "
-            "finite values. Lower the learning rate, clip the gradient, or look for a NaN in result.history. "
-            "A checkpoint folder keeps its saves from before that step."
-        )
-    elif carry.output is not None and not 0 < np.asarray(carry.output.weight.total) < np.inf:
-        message = (
-            "weights gave a negative or non-finite weight, or none above zero, so result.params is not the output "
-            "asked for. Return finite weights of zero or more."
-        )
-    else:
-        return
-    warnings.warn(message, RuntimeWarning, stacklevel=3)

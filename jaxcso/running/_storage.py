@@ -1,9 +1,12 @@
 """One save on disk: named arrays and a JSON manifest, with checksums. docs/long-runs.md has the format."""
 
+import contextlib
 import json
 import os
 import pathlib
+import tempfile
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -37,16 +40,16 @@ def write(path: pathlib.Path, manifest: dict[str, Any], arrays: dict[str, Any]) 
         item = f"array_{number}" if array.size else None  # Orbax rejects an empty array
         entries[name] = {"item": item, "shape": array.shape, "dtype": array.dtype.name, "generator": generator}
         stored |= {item: array} if item else {}
-    with require_orbax().PyTreeCheckpointer() as checkpointer:
-        checkpointer.save(path / "arrays", stored)
-    if jax.process_index() == 0:
-        files = [file for file in (path / "arrays").rglob("*") if file.is_file() and file.name != _ORBAX_NOTE]
-        checksums = {file.relative_to(path).as_posix(): _file_checksum(file) for file in files}
-        content = {"version": FORMAT_VERSION, **manifest, "arrays": entries, "files": checksums}
-        with (path / "manifest.json").open("w", encoding="utf-8") as file:
-            json.dump({"content": content, "crc32": _json_checksum(content)}, file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
+    path.mkdir()
+    with _checkpointer() as checkpointer, _plain_alias(path) as alias:
+        checkpointer.save(alias / "arrays", stored)
+    files = [file for file in (path / "arrays").rglob("*") if file.is_file() and file.name != _ORBAX_NOTE]
+    checksums = {file.relative_to(path).as_posix(): _file_checksum(file) for file in files}
+    content = {"version": FORMAT_VERSION, **manifest, "arrays": entries, "files": checksums}
+    with (path / "manifest.json").open("w", encoding="utf-8") as file:
+        json.dump({"content": content, "crc32": _json_checksum(content)}, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read(path: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -56,13 +59,38 @@ def read(path: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
             f"The save {path} has format version {manifest['version']}, and this jaxcso reads up to {FORMAT_VERSION}. "
             "It was left as it is. Upgrade jaxcso."
         )
-    with require_orbax().PyTreeCheckpointer() as checkpointer:
-        stored = checkpointer.restore(path / "arrays")
-    return manifest, {name: _array(entry, stored) for name, entry in manifest["arrays"].items()}
+    try:
+        with _checkpointer() as checkpointer, _plain_alias(path) as alias:
+            stored = checkpointer.restore(alias / "arrays")
+        return manifest, {name: _array(entry, stored) for name, entry in manifest["arrays"].items()}
+    except Exception as error:  # Orbax and TensorStore raise many kinds
+        raise DamagedError(f"{type(error).__name__}: {error}") from error
+
+
+def _checkpointer() -> Any:
+    """One that acts for this process alone. Each holds all the arrays, and a failure must not leave others waiting."""
+    orbax, process = require_orbax(), jax.process_index()
+    alone = orbax.options.MultiprocessingOptions(
+        primary_host=process, active_processes={process}, barrier_sync_key_prefix=f"jaxcso_{process}"
+    )
+    return orbax.Checkpointer(
+        orbax.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
+    )
+
+
+@contextlib.contextmanager
+def _plain_alias(path: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Another name for a folder, if Orbax would take its own for a pattern, or its backslash for a separator."""
+    if not set(path.as_posix()) & set("[]*?\\"):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        link = pathlib.Path(folder, "save")
+        link.symlink_to(path, target_is_directory=True)
+        yield link
 
 
 def _verified_manifest(path: pathlib.Path) -> dict[str, Any]:
-    """Damage is found here, so that an error from Orbax later is never mistaken for it."""
     try:
         document = json.loads((path / "manifest.json").read_bytes())
         content = document["content"]

@@ -1,4 +1,4 @@
-"""A run with checkpoints, for tests to start in a process of its own: python -m tests.running.child FOLDER STEPS."""
+"""A run with checkpoints, to start in a process of its own: python -m tests.running.child FOLDER STEPS EVERY."""
 
 import signal
 import sys
@@ -34,6 +34,6 @@ def run(steps, **changes):
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
-        run(int(sys.argv[2]), checkpoint=sys.argv[1], checkpoint_every=250)
+        run(int(sys.argv[2]), checkpoint=sys.argv[1], checkpoint_every=int(sys.argv[3]))
     except jaxcso.Interrupted as interruption:
         print(interruption.result.steps)

@@ -17,7 +17,7 @@ import optax
 import pytest
 
 import jaxcso
-from jaxcso.running import _storage
+from jaxcso.running import _folder, _processes, _storage
 from tests.running.child import PROBLEM, X0, run
 from tests.support import KEY, assert_close
 
@@ -60,8 +60,8 @@ def test_more_steps_extend_a_finished_run_bit_for_bit(folder, unbroken, monkeypa
     assert contents(folder) == before
 
 
-def start_child(folder):
-    command = [sys.executable, "-m", "tests.running.child", str(folder), str(10**9)]
+def start_child(folder, every=250):
+    command = [sys.executable, "-m", "tests.running.child", str(folder), str(10**9), str(every)]
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
 
 
@@ -71,6 +71,24 @@ def wait_for(condition, child):
         assert child.poll() is None
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+@pytest.mark.slow
+def test_sigterm_saves_and_ends_the_process_whose_folder_nobody_else_could_use(folder):
+    with start_child(folder, every=10**9) as child:
+        try:
+            wait_for((folder / "jaxcso.lock").exists, child)
+            time.sleep(0.5)  # the file is made just before it is locked
+            with pytest.raises(ValueError, match="another run is using"):
+                run(1000, checkpoint=folder)
+            child.terminate()
+            assert child.wait(timeout=120) == -signal.SIGTERM
+        finally:
+            child.kill()
+    stopped_at = max(saves(folder))
+    assert stopped_at > 700
+    assert len(list(folder.iterdir())) == 2
+    chex.assert_trees_all_equal(run(stopped_at + 100, checkpoint=folder), run(stopped_at + 100), strict=True)
 
 
 def test_a_kill_in_the_middle_of_a_save_and_a_ctrl_c_lose_nothing(folder):
@@ -131,6 +149,90 @@ def test_a_damaged_newest_save_costs_only_the_work_since_the_one_before(folder, 
         resumed = run(1000, checkpoint=folder, checkpoint_every=700, x0=X0 | {"w": jnp.ones(2)})
     chex.assert_trees_all_equal(resumed, unbroken)
     assert saves(folder) == [700, 1000]
+
+
+def failing_restore(monkeypatch, name):
+    """Orbax fails on the saves so named, although their checksums hold."""
+    checkpointer = _storage.require_orbax().Checkpointer
+    restore = checkpointer.restore
+
+    def restore_or_fail(self, path):
+        if name in str(path):
+            raise RuntimeError("no such driver")
+        return restore(self, path)
+
+    monkeypatch.setattr(checkpointer, "restore", restore_or_fail)
+
+
+def test_a_save_that_orbax_cannot_restore_is_passed_over(folder, unbroken, monkeypatch):
+    failing_restore(monkeypatch, "step_0000000700")
+    with pytest.warns(RuntimeWarning, match="step_0000000700 is damaged.*no such driver"):
+        chex.assert_trees_all_equal(run(1000, checkpoint=folder, x0=X0 | {"w": jnp.ones(2)}), unbroken)
+    assert saves(folder) == [500, 1000]
+
+
+def test_a_new_save_that_cannot_be_restored_displaces_none(folder, monkeypatch):
+    before = contents(folder)
+    failing_restore(monkeypatch, "unfinished")
+    with pytest.warns(RuntimeWarning, match="save at step 1000 failed.*no such driver"):
+        run(1000, checkpoint=folder)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["layers=[64,64]", "back\\slash", "what? *é {0}: 100%"])
+def test_any_folder_name_is_written_and_read(name, tmp_path, unbroken):
+    run(400, checkpoint=tmp_path / name)
+    chex.assert_trees_all_equal(run(1000, checkpoint=tmp_path / name, x0=X0 | {"w": jnp.ones(2)}), unbroken)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+@pytest.mark.parametrize("kind", [str, pathlib.Path])
+def test_a_url_is_refused_and_makes_no_folder(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"checkpoint is unknown:/+bucket/run, a URL.*Mount"):
+        run(10, checkpoint=kind("unknown://bucket/run"))
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_read_only_folder_is_refused_unless_its_run_is_finished(folder, monkeypatch):
+    def refuse(path):  # permissions do not bind a superuser
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
+
+    monkeypatch.setattr(_folder, "_locked", refuse)
+    assert run(700, checkpoint=folder).steps == 700
+    with pytest.raises(ValueError, match=f"cannot be a folder to write to.*{os.strerror(errno.EROFS)}"):
+        run(1000, checkpoint=folder)
+
+
+def test_a_file_in_place_of_the_folder_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match="cannot be a folder"):
+        run(1000, checkpoint=tmp_path / "file")
+
+
+def test_a_folder_in_use_is_refused_and_a_lock_file_alone_means_nothing(folder):
+    with _folder.claimed(folder), pytest.raises(ValueError, match="another run is using"):
+        run(1000, checkpoint=folder)
+    (folder / "jaxcso.lock").touch()
+    run(1000, checkpoint=folder)
+    assert sorted(path.name for path in folder.iterdir()) == ["step_0000000700", "step_0000001000"]
+
+
+def test_a_save_that_another_process_cannot_read_is_passed_over_here_too(folder, unbroken, monkeypatch):
+    own_votes, read, unseen = _processes.votes, _storage.read, []
+
+    def read_here(path):
+        unseen.extend([path] if path.name == "step_0000000700" else [])
+        return read(path)
+
+    def with_another(*numbers):
+        return np.concatenate([own_votes(*numbers), [[0] if unseen and unseen.pop() else numbers]])
+
+    monkeypatch.setattr(_storage, "read", read_here)
+    monkeypatch.setattr(_processes, "votes", with_another)
+    with pytest.warns(RuntimeWarning, match="step_0000000700.*another process cannot read it"):
+        chex.assert_trees_all_equal(run(1000, checkpoint=folder), unbroken)
+    assert saves(folder) == [500, 1000]
 
 
 def test_an_altered_manifest_is_caught(folder):
