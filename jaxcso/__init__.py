@@ -7,6 +7,7 @@ from jaxcso import extend, problems, recipes
 from jaxcso._backend.samplers import deterministic
 from jaxcso._core.protocol import Estimator, Info
 from jaxcso.bilevel._problem import BilevelProblem
+from jaxcso.bilevel._solve_inner import solve_inner
 from jaxcso.bilevel.methods._aid import aid
 from jaxcso.bilevel.methods._amigo import amigo
 from jaxcso.bilevel.methods._darts import darts
@@ -20,7 +21,6 @@ from jaxcso.bilevel.methods._soba import soba
 from jaxcso.bilevel.methods._stocbio import stocbio
 from jaxcso.bilevel.solvers._black_box import BlackBox
 from jaxcso.bilevel.solvers._inner_loop import InnerLoop
-from jaxcso.bilevel.solvers._solving import solve_inner
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.cso.methods._bsgd import bsgd
 from jaxcso.cso.methods._bspiderboost import bspiderboost

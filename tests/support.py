@@ -18,7 +18,8 @@ HYPERGRADIENT = np.array([1, 0.25, 0.0625])
 def quadratic(**changes):
     """g = y'Hy/2 - x'y and f = |y|^2/2, whose hypergradient at x = 1 is HYPERGRADIENT."""
     problem = jaxcso.BilevelProblem(
-        inner_loss=lambda x, y, batch: y @ (CURVATURE * y) / 2 - x @ y,
+        # A copy, since jax 0.10 keeps a NumPy array's float32 form for as long as any trace holds it, also under x64.
+        inner_loss=lambda x, y, batch: y @ (CURVATURE.copy() * y) / 2 - x @ y,
         outer_loss=lambda x, y, batch: y @ y / 2,
         inner_init=jnp.zeros_like,
     )

@@ -1,10 +1,14 @@
 """Every estimator against exact answers, and against the protocol."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+import jaxcso
 from tests.methods import BILEVEL, METHODS, Bilevel
 from tests.support import KEY, assert_mean, gradients
 
@@ -60,3 +64,17 @@ def test_lowers_for_gpu_and_tpu_and_differences_ask_for_full_precision(name):
     products = [line for line in exported.mlir_module().splitlines() if "dot_general" in line and "stablehlo" in line]
     assert products
     assert all(("HIGHEST" in line) == method.differences for line in products)
+
+
+@pytest.mark.parametrize("name", BILEVEL)
+def test_strict_dtype_promotion(name):
+    problem = jaxcso.BilevelProblem(
+        lambda x, y, batch: jnp.sum((y - x) ** 2),
+        lambda x, y, batch: y @ y,
+        jnp.zeros_like,
+        sample_inner=jax.random.normal,
+    )
+    estimator, x = METHODS[name].build(types.SimpleNamespace(problem=problem)), jnp.ones(2)
+    with jax.numpy_dtype_promotion("strict"):
+        result = jax.eval_shape(lambda: jaxcso.run(estimator, optax.sgd(0.1), x, key=KEY, steps=2))
+    assert result.params.dtype == jnp.float32

@@ -193,7 +193,7 @@ def test_sparse_data_is_never_made_dense():
     matrix = sparse.BCOO((jnp.sqrt(CURVATURE), jnp.array([[0, 0], [5, 1], [size - 1, 2]])), shape=(size, size))
     problem = quadratic(
         inner_loss=lambda x, y, batch: jnp.sum((batch @ jnp.pad(y, (0, size - 3))) ** 2) / 2 - x @ y,
-        sample_inner=lambda key: matrix * 1.0,
+        sample_inner=jaxcso.deterministic(lambda key: matrix * 1.0),
     )
     result = jaxcso.run(jaxcso.aid(problem, descent(30, 0.4), steps=3), optax.sgd(1.0), jnp.ones(3), key=KEY, steps=1)
     assert_close(1 - result.params, HYPERGRADIENT, 1e-4)

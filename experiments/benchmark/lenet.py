@@ -70,7 +70,9 @@ def workloads(data_dir: Path | None) -> list[Workload]:
     problem = deep_representation.make_problem(data, BATCH)
     first_rows = jax.tree.map(lambda column: column[:BATCH], data)
     shared = dataclasses.replace(
-        problem, sample_inner=lambda key: first_rows["inner"], sample_outer=lambda key: first_rows["outer"]
+        problem,
+        sample_inner=jaxcso.deterministic(lambda key: first_rows["inner"]),
+        sample_outer=jaxcso.deterministic(lambda key: first_rows["outer"]),
     )
     inner = jaxcso.InnerLoop(optax.sgd(INNER_RATE), INNER_STEPS, warm_start=True)
     timed, checked = (jaxcso.pzobo(each, inner, smoothing=SMOOTHING) for each in (problem, shared))

@@ -11,6 +11,26 @@ MESSAGES: dict[str, str] = {
         "The linear solve reached its cap on steps before its tolerance, so the gradients are less exact than was "
         'asked for. Raise steps, loosen tolerance, or pass a preconditioner. See result.history["linear_residual"].'
     ),
+    "inner_solution": (
+        "The inner residual stayed large, so y does not solve the inner problem, and this method's gradients assume "
+        "that it does. Likely causes: too few inner steps or a poor inner rate; under a warm start, x moving too fast; "
+        "or an inner optimizer that freezes, clamps, shrinks or decays y. Solve further, put smooth penalties in "
+        'inner_loss, or use itd, which needs no stationary y. See result.history["inner_residual"].'
+    ),
+    "kink": (
+        "inner_loss is not smooth at y = 0, as with an L1 or group penalty, and the inner residual did not vanish. "
+        "This method's gradients are wrong at such a kink. Use a smooth penalty."
+    ),
+    "linear_system": (
+        "The linear residual |Hv - f_y|/|f_y| is large, so the gradients cannot be trusted. If it is huge, step_size "
+        "is above 2 over the inner Hessian's largest eigenvalue: lower it. Otherwise raise steps, or add damping if "
+        'the inner problem is not convex. See result.history["linear_residual"].'
+    ),
+    "cross_term": (
+        "A finite difference cannot resolve the cross term: the inner loss's gradient in x is too large beside its "
+        "change with y, or bends too sharply. Drop terms of inner_loss that do not involve y, use float64, or use aid "
+        "or soba with the exact Hessian."
+    ),
 }
 
 

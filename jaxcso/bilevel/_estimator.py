@@ -13,13 +13,14 @@ from jaxcso._backend.batching import Draws
 from jaxcso._backend.building import build_estimator
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
-from jaxcso._core.protocol import Estimate, Estimator, Info, merge_extras
+from jaxcso._core.protocol import Doubts, Estimate, Estimator, Info, merge_extras
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import Batches, NamedBatches, Stream
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses, Outer
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
+from jaxcso.bilevel._review import Assumptions, Review
 from jaxcso.bilevel.solvers._solving import InnerSolver, solver_batches, solver_settings
 
 
@@ -37,6 +38,11 @@ class BilevelState:
     def y(self) -> Y:
         """The inner solution of the latest step."""
         return self.y_rest.fill(self.y_floats)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BilevelEstimator(Estimator):
+    _solver: InnerSolver | None  # `diagnose` asks whether it solves the problem as stated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,14 +86,20 @@ def build_method(
     stateful: bool = False,
     differences: bool = False,
     shares_features: bool = False,
+    assumes: Assumptions | None = None,
+    deterministic: bool = False,
 ) -> Estimator:
-    """Every method has two streams of batches, `solve` or `inner`, then `outer`. Their order fixes their draws."""
+    """Every method has two streams of batches, `solve` or `inner`, then `outer`. Their order fixes their draws.
+
+    A run is reviewed against `assumes`. `deterministic` says that, without samplers, the estimate is the gradient of
+    the reported value.
+    """
     first = {"inner": Batches("inner")} if solver is None else {"solve": solver_batches(solver)}
     wanted = {**first, "outer": Batches("outer"), **(batches or {})}
     streams = [Stream.of(problem, each) for each in wanted.values()]
     samples = float(sum(stream.samples for stream in streams))
     warm_start = warm_start or solver is None or solver.warm_start
-    guards = [*([_guards.resolves_inner_loss] if differences else []), *guards]
+    guards = [*([_guards.resolves_inner_loss] if differences else []), *guards, _guards.drops_nothing]
 
     def draw(key: chex.PRNGKey) -> Drawn:
         *keys, method_key = jax.random.split(key, len(streams) + 1)
@@ -141,7 +153,15 @@ def build_method(
         )
         return made.gradient, BilevelState(state.step + 1, y, y_skeleton, memory), info
 
-    return build_estimator(
+    def review(
+        key: chex.PRNGKey, x0: X, x: X, skeleton: Skeleton, state: BilevelState | None, history: dict[str, Any]
+    ) -> Doubts:
+        assert assumes is not None
+        losses, y = Losses.at(problem, x, skeleton)[0], state and state.y_floats
+        with full_precision() if differences else contextlib.nullcontext():
+            return Review(assumes, solver, warm_start, differences).doubts(losses, key, x0, x, y, history)
+
+    estimator = build_estimator(
         name,
         {**(settings or {}), **({} if solver is None else solver_settings(solver))},
         init=init,
@@ -149,7 +169,10 @@ def build_method(
         apply=apply,
         samples=samples,
         stateful=stateful or warm_start,
+        deterministic=deterministic and samples == 0,
+        review=None if assumes is None else review,
     )
+    return BilevelEstimator(**vars(estimator), _solver=solver)
 
 
 def zero_vector(x: X, y: Y) -> Y:

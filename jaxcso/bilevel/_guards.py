@@ -7,23 +7,25 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
-import numpy as np
 import optax
 
 from jaxcso._backend.batching import LazyStack
+from jaxcso._backend.samplers import warn_if_key_is_ignored
 from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
-from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains
+from jaxcso._core.optimizers import LINE_SEARCHES
 from jaxcso._core.partition import Tree, is_traced
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._losses import Losses
+from jaxcso.bilevel._optimizer_probes import OptimizerProbe
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import Batch, X, Y
 from jaxcso.bilevel._products import (
     RESOLUTION,
 )
 from jaxcso.bilevel.solvers._black_box import BlackBox
-from jaxcso.bilevel.solvers._inner_loop import InnerLoop, inner_optimizer
+from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+from jaxcso.bilevel.solvers._solving import InnerSolver
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +53,9 @@ class Situation:
         return self.outer_batches.take(0)
 
     @property
-    def loop(self) -> InnerLoop | None:
-        return self.oracle.solver if isinstance(self.oracle.solver, InnerLoop) else None
+    def optimizer(self) -> OptimizerProbe | None:
+        solver = self.oracle.solver
+        return OptimizerProbe(solver, self.losses, self.x, self.y) if isinstance(solver, InnerLoop) else None
 
 
 Guard: TypeAlias = Callable[[Situation], None]
@@ -60,43 +63,46 @@ Guard: TypeAlias = Callable[[Situation], None]
 
 def keeps_start(now: Situation) -> None:
     """For a method that is blind to x in `inner_init`."""
-    _refuse_lost_route(now, now.method, "inner_init", now.losses.start)
+    _refuse_lost_route(now, now.method, "inner_init", Traced(now.losses.start, now.x))
 
 
 def truncation_keeps_start(now: Situation) -> None:
-    _refuse_lost_route(now, f"{now.method} with truncation", "inner_init", now.losses.start)
+    _refuse_lost_route(now, f"{now.method} with truncation", "inner_init", Traced(now.losses.start, now.x))
 
 
 def warm_start_keeps_start(now: Situation) -> None:
     if now.oracle.warm_y is None:
         return
     if not isinstance(now.oracle.solver, BlackBox):
-        _refuse_lost_route(now, f"{now.method} with a warm start", "inner_init", now.losses.start)
+        _refuse_lost_route(now, f"{now.method} with a warm start", "inner_init", Traced(now.losses.start, now.x))
     elif used := _leaves_used(now.losses.start, now.x):  # a black box cannot be read
-        warnings.warn(
+        _warn(
             f"inner_init uses {_names('x', now.x, used)}, and a warm start loses the gradient through the start. If "
-            "the solution depends on it, drop the warm start or use itd. If not, wrap it in jax.lax.stop_gradient.",
-            RuntimeWarning,
-            stacklevel=2,
+            "the solution depends on it, drop the warm start or use itd. If not, wrap it in jax.lax.stop_gradient."
         )
 
 
 def keeps_optimizer(now: Situation) -> None:
     """For a method that is blind to x in the inner optimizer."""
-    if now.loop is not None and callable(now.loop.optimizer):
-        _refuse_lost_route(now, now.method, "the inner optimizer", functools.partial(_updates_at, now))
+    if now.optimizer and callable(now.optimizer.solver.optimizer):
+        _refuse_lost_route(now, now.method, "the inner optimizer", now.optimizer.step_in_x())
 
 
 def is_unconstrained(now: Situation) -> None:
-    if now.loop is not None and _projects(now, now.loop):
+    if now.optimizer and now.optimizer.projects():
         raise ValueError(
             f"The inner optimizer projects, and {now.method}'s formula is wrong where a constraint is active. "
+            "Use itd, pzobo or f2sa, or parametrise y without the constraint."
+        )
+    if now.optimizer and now.optimizer.clamps_to_an_array():
+        _warn(
+            f"The inner optimizer clamps y, and {now.method}'s formula is wrong wherever that constraint is active. "
             "Use itd, pzobo or f2sa, or parametrise y without the constraint."
         )
 
 
 def has_a_fixed_set(now: Situation) -> None:
-    if now.loop is not None and _projects(now, now.loop) and _leaves_used(functools.partial(_updates_at, now), now.x):
+    if now.optimizer and now.optimizer.projects() and any(now.optimizer.step_in_x().dependencies()):
         raise ValueError(
             f"The inner optimizer projects and depends on x, and {now.method} is right only for a fixed set. "
             "Use itd or pzobo."
@@ -104,11 +110,7 @@ def has_a_fixed_set(now: Situation) -> None:
 
 
 def solves_for_every_leaf(now: Situation) -> None:
-    if now.loop is None:
-        return
-    optimizer = inner_optimizer(now.loop, now.losses, now.x)
-    moved = Traced(lambda gradient: _trial_updates(optimizer, gradient, now.y), now.y).dependencies()
-    if frozen := [index for index, sources in enumerate(moved) if index not in sources]:
+    if now.optimizer and (frozen := now.optimizer.frozen_leaves()):
         raise ValueError(
             f"The inner optimizer freezes {_names('y', now.y, frozen)}, and {now.method} would treat that as solved "
             "for. Leave frozen parts out of y and read them from x, or use itd."
@@ -119,22 +121,66 @@ IMPLICIT = (keeps_start, keeps_optimizer, is_unconstrained, solves_for_every_lea
 STATIONARY_IN_A_FIXED_SET = (keeps_start, keeps_optimizer, has_a_fixed_set, solves_for_every_leaf)
 
 
-def can_unroll(now: Situation) -> None:
-    if now.loop is None:
+def drops_nothing(now: Situation) -> None:
+    """For every method: warns of what the problem or the inner optimizer asks for, and would not get."""
+    warn_of_solver(now.oracle.solver, now.losses, now.x, now.y)
+    warn_if_key_is_ignored("sample_outer", now.losses.problem.sample_outer)
+    optimizer = now.optimizer
+    if optimizer and optimizer.solver.warm_start and optimizer.schedule_outlasts(optimizer.solver.steps):
+        _warn(
+            f"The inner optimizer's schedule lasts longer than its {optimizer.solver.steps} steps, and starts again at "
+            "every outer step, although y has a warm start. End the schedule within one solve."
+        )
+
+
+def warn_of_solver(solver: InnerSolver | None, losses: Losses, x: X, y: Y) -> None:
+    """Of what goes wrong within a single solve."""
+    warn_if_key_is_ignored("sample_inner", losses.problem.sample_inner)
+    if not isinstance(solver, InnerLoop):
         return
-    optimizer = inner_optimizer(now.loop, now.losses, now.x)
-    if contains(optimizer.init(now.y), (*LINE_SEARCHES, optax.ScaleByLBFGSState)):
+    optimizer = OptimizerProbe(solver, losses, x, y)
+    if optimizer.holds(*LINE_SEARCHES, optax.ScaleByLBFGSState) and optimizer.projects():
+        _warn(
+            "The inner optimizer projects after L-BFGS or a line search, which choose their step without the "
+            "constraint, so it can stop at a point that is not the solution. Project after optax.sgd."
+        )
+    if counters := optimizer.advanced_counters():
+        _warn(
+            f"The inner optimizer would advance {', '.join(counters)}, but an integer passes through unchanged. "
+            "Make it a float, or keep the count in the optimizer's state."
+        )
+
+
+def can_unroll(now: Situation) -> None:
+    if (optimizer := now.optimizer) is None:
+        return
+    if optimizer.holds(*LINE_SEARCHES, optax.ScaleByLBFGSState):
         raise ValueError(
             f"The inner optimizer is L-BFGS or has a line search, which {now.method} cannot differentiate. "
             f"Use aid with it, or give {now.method} an optimizer such as optax.sgd."
         )
-    step = Traced(lambda gradient: _trial_updates(optimizer, gradient, now.y), now.y)
-    if any(op.name in ("sqrt", "rsqrt") for op in step.operations()) and _has_root_of_zero(now, now.loop):
-        warnings.warn(
+    if not optimizer.takes_roots():
+        return
+    if optimizer.has_root_of_zero():
+        _warn(
             "The inner optimizer takes the square root of a squared gradient, whose derivative is NaN wherever a "
-            "gradient entry is zero. Set eps_root, as in optax.adam(rate, eps_root=1e-12).",
-            RuntimeWarning,
-            stacklevel=2,
+            "gradient entry is zero. Set eps_root, as in optax.adam(rate, eps_root=1e-12)."
+        )
+    learnt = frozenset(index for index, used in enumerate(Traced(now.oracle.start, now.x).dependencies()) if used)
+    unused = learnt and learnt - _leaves_used(lambda y: now.losses.inner(now.x, y, now.inner_batch), now.y)
+    if unused and optimizer.has_norm_of_zero(unused):
+        _warn(
+            f"inner_loss does not use {_names('y', now.y, unused)}, and the inner optimizer divides by the norm of its "
+            "zero gradient, as LAMB and LARS do, so the derivative is NaN. Leave the unused part out of y, or freeze "
+            "it with optax.partition."
+        )
+
+
+def truncation_keeps_schedule(now: Situation) -> None:
+    if now.optimizer and now.optimizer.learns_a_schedule():
+        _warn(
+            "The inner optimizer's schedule comes from x, and truncate gives the rates of the earlier steps a gradient "
+            "of zero, so they are never learnt. Leave truncate out; checkpoint=True saves memory too."
         )
 
 
@@ -171,8 +217,8 @@ def _refuse_rounding(now: Situation, name: str, function: Callable[[X, Y], Any])
         )
 
 
-def _refuse_lost_route(now: Situation, method: str, route: str, function: Callable[[X], Tree]) -> None:
-    lost, batch = _leaves_used(function, now.x), now.inner_batch
+def _refuse_lost_route(now: Situation, method: str, route: str, traced: Traced) -> None:
+    lost, batch = frozenset[int]().union(*traced.dependencies()), now.inner_batch
     if lost and (lost := lost - _leaves_used(lambda x: jax.grad(now.losses.inner, 1)(x, now.y, batch), now.x)):
         raise ValueError(
             f"{_names('x', now.x, lost)} reaches the inner problem only through {route}, and {method} loses that "
@@ -181,63 +227,8 @@ def _refuse_lost_route(now: Situation, method: str, route: str, function: Callab
         )
 
 
-def _updates_at(now: Situation, x: X) -> Y:
-    assert now.loop is not None
-    return _trial_updates(inner_optimizer(now.loop, now.losses, x), now.y, now.y)
-
-
-def _trial_updates(optimizer: optax.GradientTransformation, gradient: Tree, y: Tree) -> Tree:
-    def objective(y: Tree) -> jax.Array:
-        return trees.dot(y, y)
-
-    extras = {"value": objective(y), "grad": gradient, "value_fn": objective}
-    return optax.with_extra_args_support(optimizer).update(gradient, optimizer.init(y), y, **extras)[0]
-
-
-def _projects(now: Situation, inner: InnerLoop) -> bool:
-    """Whether the optimizer holds `project`, or acts like it: at zero gradient, weight decay is linear in y."""
-    optimizer, y = inner_optimizer(inner, now.losses, now.x), now.y
-    state = optimizer.init(y)
-    if contains(state, (ProjectState,)):
-        return True
-    if contains(state, LINE_SEARCHES) or not _leaves_used(lambda params: _trial_updates(optimizer, y, params), y):
-        return False
-
-    def is_nonlinear(optimizer: optax.GradientTransformation, small: Tree) -> jax.Array:
-        def drift(size: float) -> Tree:
-            return _trial_updates(optimizer, trees.zeros(small), trees.scale(size, small))
-
-        slope = optax.tree.sub(drift(1), drift(0))
-        errors = [optax.tree.sub(drift(size), trees.add_scaled(drift(0), size, slope)) for size in (1e4, -1e4)]
-        return trees.largest(errors) > 100
-
-    return _probe(now, inner, is_nonlinear, [1, -1])
-
-
-def _has_root_of_zero(now: Situation, inner: InnerLoop) -> bool:
-    """An optimizer does not show its eps_root, so differentiate one step at a gradient with a zero entry."""
-
-    def gives_nan(optimizer: optax.GradientTransformation, small: Tree) -> jax.Array:
-        return ~trees.all_finite(jax.grad(lambda g: optax.tree.sum(_trial_updates(optimizer, g, small)))(small))
-
-    return _probe(now, inner, gives_nan, [0, 1])
-
-
-def _probe(now: Situation, inner: InnerLoop, test: Callable[[Any, Tree], jax.Array], entries: list[int]) -> bool:
-    """Runs a test of the inner optimizer now, even under jit, on a y whose every leaf holds just these entries."""
-
-    def ones(leaf: Any) -> np.ndarray:
-        return np.broadcast_to(np.ones((), leaf.dtype), leaf.shape)
-
-    x = jax.tree.map(ones, now.x) if callable(inner.optimizer) else None
-    small = jax.tree.map(lambda _: np.array(entries, np.float32), now.y)
-    try:
-        traced = Traced(lambda pair: test(inner_optimizer(inner, now.losses, pair[0]), pair[1]), (x, small))
-    except (TypeError, ValueError):  # it needs y's own shapes
-        return False
-    constants = [ones(constant) if is_traced(constant) else constant for constant in traced.constants]
-    with jax.core.eval_context():
-        return bool(jax.jit(traced)((x, small), constants))
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _leaves_used(function: Callable[[Tree], Tree], x: Tree) -> frozenset[int]:

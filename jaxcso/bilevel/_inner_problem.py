@@ -1,6 +1,8 @@
 """The inner problem at one x, which computes its features as seldom as it can."""
 
 import dataclasses
+import functools
+import numbers
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -8,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxcso._core import trees
-from jaxcso._core.partition import Tree, split
+from jaxcso._core.partition import Skeleton, Tree, is_array, split
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import Batch, X, Y
 
@@ -49,11 +51,55 @@ class InnerProblem:
 
     def residual(self, objective: Objective, y: Y) -> jax.Array:
         """How far y is from solving the problem."""
-        return trees.norm(jax.lax.stop_gradient(jax.grad(objective)(y)))
+        return trees.norm(jax.lax.stop_gradient(self.imbalance(objective, y)))
+
+    def imbalance(self, objective: Objective, y: Y) -> Y:
+        """The vector that is zero at a solution."""
+        return jax.grad(objective)(y)
 
     def _linearise(self, batch: Batch) -> Features:
-        floats, pullback, skeleton = jax.vjp(lambda x: split(self.losses.features(x, batch)), self.x, has_aux=True)
-        return Features(floats, lambda cotangent: pullback(cotangent)[0], skeleton.fill)
+        def features(x: X) -> Tree:
+            return self.losses.features(x, batch)
+
+        if self.losses.problem.inner_features is None or _hides_arrays(features, self.x):
+            return Features(self.x, lambda cotangent: cotangent, features)
+        floats, pullback, skeleton = jax.vjp(lambda x: _split_inexact(features(x)), self.x, has_aux=True)
+        return Features(floats, lambda cotangent: pullback(cotangent)[0], functools.partial(_fill_inexact, skeleton))
+
+
+def generic_like(y: Y) -> Y:
+    """A fixed vector with entries up to 1, in no special direction."""
+
+    def wave(leaf: jax.Array) -> jax.Array:
+        return jnp.cos(jnp.arange(leaf.size, dtype=jnp.float32) * 2.4).reshape(leaf.shape).astype(leaf.dtype)
+
+    return jax.tree.map(wave, y)
+
+
+def _hides_arrays(features: Callable[[X], Tree], x: X) -> bool:
+    """Whether the features hold a closure or another object that JAX cannot look into."""
+    opaque: list[bool] = []
+
+    def look(x: X) -> None:
+        leaves = jax.tree.leaves(features(x), is_leaf=lambda node: isinstance(node, jax.tree_util.Partial))
+        opaque.extend(not (is_array(leaf) or isinstance(leaf, numbers.Number | str)) for leaf in leaves)
+
+    jax.eval_shape(look, x)
+    return any(opaque)
+
+
+def _split_inexact(features: Tree) -> tuple[Tree, Skeleton]:
+    """`split`, with the complex arrays beside the floats."""
+    floats, skeleton = split(features)
+    complex_arrays = [array if jnp.iscomplexobj(array) else None for array in skeleton.arrays]
+    others = [None if jnp.iscomplexobj(array) else array for array in skeleton.arrays]
+    return (floats, complex_arrays), dataclasses.replace(skeleton, arrays=others)
+
+
+def _fill_inexact(skeleton: Skeleton, inexact: Tree) -> Tree:
+    floats, complex_arrays = inexact
+    arrays = [other if array is None else array for array, other in zip(complex_arrays, skeleton.arrays, strict=True)]
+    return dataclasses.replace(skeleton, arrays=arrays).fill(floats)
 
 
 @dataclasses.dataclass(frozen=True)

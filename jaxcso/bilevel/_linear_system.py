@@ -5,6 +5,7 @@ import functools
 
 import chex
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxcso._core.protocol import Estimator
@@ -17,6 +18,7 @@ from jaxcso.bilevel._linear import relative_residual
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
 from jaxcso.bilevel._products import InnerDerivatives, uses_differences
+from jaxcso.bilevel._review import Assumptions
 from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver
 
 
@@ -41,9 +43,10 @@ class LinearSystem:
         return self._cross_term.products(v)[0]
 
     def residual(self, v: Y, hessian: "Hessian | None" = None) -> jax.Array:
-        """|Hv - f_y|/|f_y|, by default on the batch of the cross term."""
+        """|Hv - f_y|/|f_y|, by default on the batch of the cross term; or the error of a differenced Jv, if larger."""
         hessian = hessian or Hessian(self._cross_term, self._damping)
-        return relative_residual(hessian.with_other_step(v), self.f_y)
+        residual, error = relative_residual(hessian.with_other_step(v), self.f_y), self._cross_term.cross_term_error
+        return residual if error is None else jnp.maximum(residual, error(v))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,4 +91,6 @@ def implicit_method(
         stateful=warm_start or callable(step_size),
         differences=uses_differences(hessian),
         shares_features=True,
+        assumes=Assumptions(solves_exactly=not warm_start and (solver == "cg" or problem.sample_inner is None)),
+        deterministic=True,
     )

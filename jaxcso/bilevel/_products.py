@@ -28,6 +28,7 @@ class InnerDerivatives:
     grad_y: Y
     products: Products
     products_with_other_step: Products  # they differ only if a finite difference is poor
+    cross_term_error: Callable[[Y], jax.Array] | None = None  # of a finite difference, as a share of the products
 
 
 def uses_differences(hessian: str) -> bool:
@@ -51,20 +52,34 @@ def differenced_derivatives(inner: InnerProblem, y: Y, batch: Batch, radius: flo
     features, loss = _on_features(inner, batch)
     epsilon = trees.epsilon(y)
 
-    def products(v: Y, share: float = 1.0) -> tuple[X, Y]:
+    def gradients_around(v: Y, share: float) -> tuple[Tree, Tree, jax.Array]:
+        """(g_features, g_y) ahead and behind, and the factor that makes their difference a product with v."""
         size = trees.largest(v)
         v = trees.divide(v, trees.nonzero(size))
-        length = trees.nonzero(optax.tree.norm(v))
+        length = trees.nonzero(trees.norm(v))
         y_scale = trees.norm(optax.tree.mul(y, v)) / length  # the size of y where v points
         if radius is None:  # the cube root balances rounding against the third derivative
             step = share * epsilon ** (1 / 3) * (1 + y_scale)
         else:
             step = jnp.maximum(radius / length, RESOLUTION * epsilon * y_scale)
         ahead, behind = (jax.grad(loss, (0, 1))(features.floats, add_scaled(y, s, v)) for s in (step, -step))
-        in_features, in_y = scale(size / (2 * step), sub(ahead, behind))
+        return ahead, behind, size / (2 * step)
+
+    def products(v: Y, share: float = 1.0) -> tuple[X, Y]:
+        ahead, behind, factor = gradients_around(v, share)
+        in_features, in_y = scale(factor, sub(ahead, behind))
         return features.pull_back(in_features), in_y
 
-    return InnerDerivatives(jax.grad(loss, 1)(features.floats, y), products, functools.partial(products, share=0.5))
+    def cross_term_error(v: Y) -> jax.Array:
+        ahead, behind, _ = gradients_around(v, 1.0)
+        change, half_change = sub(ahead, behind), sub(*gradients_around(v, 0.5)[:2])
+        bending = trees.norm(add_scaled(change[0], -2, half_change[0]))
+        # A large g_x can round both changes to zero, and then they agree.
+        rounding = epsilon * trees.norm(ahead[0])
+        return jnp.where(trees.largest(v) > 0, jnp.maximum(bending, rounding) / trees.nonzero(trees.norm(change)), 0)
+
+    grad_y = jax.grad(loss, 1)(features.floats, y)
+    return InnerDerivatives(grad_y, products, functools.partial(products, share=0.5), cross_term_error)
 
 
 def _on_features(inner: InnerProblem, batch: Batch) -> tuple[Features, Callable[[Tree, Y], jax.Array]]:

@@ -33,7 +33,7 @@ class Unrolling:
 
     @property
     def guards(self) -> list[_guards.Guard]:
-        truncation = [_guards.truncation_keeps_start] if self.skipped else []
+        truncation = [_guards.truncation_keeps_start, _guards.truncation_keeps_schedule] if self.skipped else []
         return [_guards.can_unroll, _guards.warm_start_keeps_start, *truncation, self._fits_in_memory]
 
     def _linearise(self, oracle: BilevelOracle, point: X, batches: LazyStack) -> tuple[Y, Any, Any]:

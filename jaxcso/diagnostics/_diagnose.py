@@ -15,11 +15,15 @@ from jaxcso.diagnostics._comparison import compare, estimator_warnings
 from jaxcso.diagnostics._diagnosis import Diagnosis
 from jaxcso.diagnostics._ladder import measure_ladder
 from jaxcso.diagnostics._levels import level_warnings, read_ladder
-from jaxcso.diagnostics._reference import given_gradient, solved_hypergradient
+from jaxcso.diagnostics._reference import SolvedProblem, given_gradient
 from jaxcso.diagnostics._repeats import Repeats, repeat
 from jaxcso.diagnostics._statistics import GROUPS, Norm
 
 _FEWEST_GROUPS = 10  # with fewer, a sign-flip test can hardly reach its level
+_ANOTHER_PROBLEM = (
+    "its inner loop does not settle at the minimiser of inner_loss, on which the reference rests, so it has no bias or "
+    "cosine. Its optimizer projects, freezes or decays y. Pass a reference of your own."
+)
 
 
 def diagnose(
@@ -81,7 +85,7 @@ def diagnose(
     def repeats_of(estimator: Estimator, key: jax.Array) -> Repeats:
         return repeat(estimator, x, skeleton, key, groups, -(-repeats // groups), warmup)
 
-    levels, warnings = None, []
+    levels, solved, warnings = None, None, []
     with np.errstate(invalid="ignore", over="ignore"):  # what is not finite gets a warning in the report
         if has_levels:
             assert isinstance(problem, CSOProblem)
@@ -92,7 +96,8 @@ def diagnose(
             warnings, truth = list(level_warnings(levels)), limit if reference is None else truth
         elif reference is None:
             assert isinstance(problem, BilevelProblem)
-            truth, warnings = solved_hypergradient(problem, x, skeleton)
+            solved = SolvedProblem.at(problem, x, skeleton)
+            truth, warnings = solved.gradient, list(solved.warnings)
         if truth is None:
             assert isinstance(reference, Estimator)
             truth = repeats_of(reference, reference_key).measured.gradient
@@ -103,7 +108,10 @@ def diagnose(
         size, rows = Norm.of_mean(truth), {}
         for (name, estimator), own_key in zip(named.items(), keys, strict=True):
             repeated = repeats_of(estimator, own_key)
-            rows[name] = compare(repeated, truth)
+            is_other_problem = solved is not None and solved.is_missed_by(estimator)
+            rows[name] = compare(repeated, np.full_like(truth, np.nan) if is_other_problem else truth)
+            if is_other_problem:
+                warnings.append(f"{name}: {_ANOTHER_PROBLEM}")
             warnings.extend(estimator_warnings(name, repeated, rows[name].bias, size))
     return Diagnosis(rows, size, levels, tuple(warnings), problem)
 

@@ -1,22 +1,29 @@
 """The gradient that estimators are measured against, when none is estimated by sampling."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
+from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.program import Program
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.protocol import Estimator
+from jaxcso.bilevel._estimator import BilevelEstimator
+from jaxcso.bilevel._inner_problem import InnerProblem
 from jaxcso.bilevel._losses import Losses
+from jaxcso.bilevel._optimizer_probes import OptimizerProbe
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.bilevel.methods._aid import aid
-from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
 from jaxcso.diagnostics._repeats import flatten
 
 _SOLVER_STEPS = 500
 _TOLERANCE = 1e-3
+_MOVED, _FAR = 1e-4, 1e-2  # distances from the solution, as shares of its size
 
 
 def given_gradient(reference: Tree, x: Tree, skeleton: Skeleton) -> np.ndarray:
@@ -37,26 +44,63 @@ def given_gradient(reference: Tree, x: Tree, skeleton: Skeleton) -> np.ndarray:
     return gradient
 
 
-def solved_hypergradient(problem: BilevelProblem, x: Tree, skeleton: Skeleton) -> tuple[np.ndarray, list[str]]:
+@dataclasses.dataclass(frozen=True)
+class SolvedProblem:
     """Implicit differentiation with long solves, and a warning if they were not long enough."""
-    if problem.inner_loss is None or problem.sample_inner is not None or problem.sample_outer is not None:
-        raise ValueError(
-            "reference is None, and a bilevel problem with samplers, or without an inner_loss, has no default. Pass "
-            "the true gradient, or an accurate Estimator such as aid on the full data."
+
+    losses: Losses
+    x: Tree
+    gradient: np.ndarray
+    y: Tree
+    warnings: list[str]
+
+    @classmethod
+    def at(cls, problem: BilevelProblem, x: Tree, skeleton: Skeleton) -> "SolvedProblem":
+        if problem.inner_loss is None or problem.sample_inner is not None or problem.sample_outer is not None:
+            raise ValueError(
+                "reference is None, and a bilevel problem with samplers, or without an inner_loss, has no default. "
+                "Pass the true gradient, or an accurate Estimator such as aid on the full data."
+            )
+        estimator = aid(problem, InnerLoop(optax.lbfgs(), _SOLVER_STEPS), steps=_SOLVER_STEPS)
+
+        def solve(arguments: tuple[Tree, Skeleton]) -> tuple[jax.Array, Tree, Any, jax.Array]:
+            x, skeleton = arguments
+            losses, y0 = Losses.at(problem, x, skeleton)
+            inner, whole = InnerProblem(losses, x), skeleton.fill(x)
+            gradient, state, info = estimator.estimate(jax.random.key(0), whole, estimator.init(whole))
+            return flatten(skeleton.select(gradient)), state.y_floats, info, inner.residual(inner.objective(None), y0)
+
+        gradient, y, info, first_residual = Program(solve, (x, skeleton), None)((x, skeleton))
+        # A start that is already a solution leaves nothing to reduce.
+        solved = info.inner_residual <= _TOLERANCE * max(first_residual, _TOLERANCE)
+        solved = solved and info.linear_residual <= _TOLERANCE and not info.extras["negative_curvature"]
+        warning = (
+            f"The reference is unreliable: its solves left an inner residual of {info.inner_residual:.2g} and a linear "
+            f"residual of {info.linear_residual:.2g}. Pass a reference of your own."
         )
-    estimator = aid(problem, InnerLoop(optax.lbfgs(), _SOLVER_STEPS), steps=_SOLVER_STEPS)
+        return cls(
+            Losses.at(problem, x, skeleton)[0], x, np.asarray(gradient, np.float64), y, [] if solved else [warning]
+        )
 
-    def solve(arguments: tuple[Tree, Skeleton]) -> tuple[jax.Array, Any, jax.Array]:
-        x, skeleton = arguments
-        losses, y0 = Losses.at(problem, x, skeleton)
-        gradient, _, info = estimator.estimate(jax.random.key(0), skeleton.fill(x), estimator.init(skeleton.fill(x)))
-        return flatten(skeleton.select(gradient)), info, trees.norm(jax.grad(losses.inner, 1)(x, y0, None))
+    def is_missed_by(self, estimator: Estimator) -> bool:
+        """Whether an estimator's inner loop heads for another point, and not merely slowly for this one."""
+        solver = estimator._solver if isinstance(estimator, BilevelEstimator) else None
+        if not isinstance(solver, InnerLoop):
+            return False
+        losses, x, start = self.losses, self.x, self.losses.start(self.x)
 
-    gradient, info, first_residual = Program(solve, (x, skeleton), None)((x, skeleton))
-    # A start that is already a solution leaves nothing to reduce.
-    solved = info.inner_residual <= _TOLERANCE * max(first_residual, _TOLERANCE) and info.linear_residual <= _TOLERANCE
-    warning = (
-        f"The reference is unreliable: its solves left an inner residual of {info.inner_residual:.2g} and a linear "
-        f"residual of {info.linear_residual:.2g}. Pass a reference of your own."
-    )
-    return np.asarray(gradient, np.float64), [] if solved and not info.extras["negative_curvature"] else [warning]
+        def solve_from(y0: Tree) -> Tree:
+            return Descent.of(solver, InnerProblem(losses, x), LazyStack.given(None, solver.steps)).solve(y0).y
+
+        def distance(y: Tree) -> float:
+            return float(trees.norm(optax.tree.sub(y, self.y)))
+
+        solve, probe = Program(solve_from, start, None), OptimizerProbe(solver, losses, x, start)
+        size, reached = max(float(trees.norm(self.y)), distance(start)), solve(start)
+        if probe.projects() or probe.clamps_to_an_array():
+            return distance(solve(self.y)) > _MOVED * size
+        if distance(reached) <= _FAR * size:
+            return False
+        # A loop that is only slow moves as far in a second solve as in the first.
+        first, second = (float(trees.norm(optax.tree.sub(*ys))) for ys in ((reached, start), (solve(reached), reached)))
+        return bool(probe.frozen_leaves()) or second <= _TOLERANCE * min(first, distance(reached))

@@ -70,3 +70,10 @@ def test_a_failure_surfaces_with_its_message(solve, message):
 def test_methods_that_need_derivatives_name_those_that_do_not(method, options):
     with pytest.raises(TypeError, match=f"{method.__name__} needs derivatives.*pzobo, hozog or direct"):
         method(quadratic(inner_loss=None), DENSE, **options)
+
+
+def test_float64_reaches_the_solver_under_a_local_setting(float64):
+    solver = jaxcso.BlackBox(lambda x, y0, batch: x / CURVATURE + batch * 1e-12)
+    problem = quadratic(sample_inner=lambda key: jax.random.randint(key, (), 3, 4))
+    result = jaxcso.run(jaxcso.direct(problem, solver), optax.sgd(0.0), np.ones(3) + 1e-10, key=KEY, steps=1)
+    np.testing.assert_allclose(result.estimator_state.y, (1 + 1e-10) / CURVATURE + 3e-12, rtol=1e-15)

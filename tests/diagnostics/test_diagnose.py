@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import jaxcso
+from tests.support import HYPERGRADIENT, quadratic
 
 KEY = jax.random.key(0)
 X = np.array([1000.0, 0.0], np.float32)
@@ -143,3 +144,20 @@ def test_bad_input(changes, message):
 def test_refuses_to_be_traced():
     with pytest.raises(TypeError, match="outside jit"):
         jax.eval_shape(lambda x: jaxcso.diagnose(NESTED, x, key=KEY), X)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "steps", "bias"),
+    [
+        (optax.chain(optax.sgd(0.2), jaxcso.project(lambda y: jnp.minimum(y, 0.4))), 100, np.nan),
+        (optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.2)), 100, np.nan),
+        (optax.chain(optax.sgd(0.2), jaxcso.project(lambda y: jnp.minimum(y, 2.0))), 100, 0),
+        (optax.sgd(1e-4), 1, np.linalg.norm(HYPERGRADIENT)),
+    ],
+    ids=["constrained", "decayed", "inactive constraint", "slow"],
+)
+def test_an_estimator_of_another_inner_problem_is_not_judged(optimizer, steps, bias):
+    estimators = {"itd": jaxcso.itd(quadratic(), jaxcso.InnerLoop(optimizer, steps))}
+    report = jaxcso.diagnose(quadratic(), jnp.ones(3), estimators, key=KEY, repeats=10)
+    np.testing.assert_allclose(report.estimators["itd"].bias.value, bias, atol=1e-3)
+    assert ["projects, freezes or decays" in warning for warning in report.warnings] == [True] * int(np.isnan(bias))

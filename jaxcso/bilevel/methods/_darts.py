@@ -12,6 +12,7 @@ from jaxcso.bilevel._inner_problem import InnerProblem
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
 from jaxcso.bilevel._products import differenced_derivatives
+from jaxcso.bilevel._review import Assumptions
 
 _RADIUS = 0.01  # e |w|
 
@@ -45,4 +46,12 @@ def darts(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule) -> Esti
         return Step(add_scaled(f.grad_x, -a, Jw), y, outer=f)
 
     settings = {"step_size": step_size}
-    return build_method("darts", problem, step, settings=settings, guards=[_guards.keeps_start], differences=True)
+    return build_method(
+        "darts",
+        problem,
+        step,
+        settings=settings,
+        guards=[_guards.keeps_start],
+        differences=True,
+        assumes=Assumptions(stationary=False),
+    )

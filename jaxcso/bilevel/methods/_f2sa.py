@@ -15,6 +15,7 @@ from jaxcso.bilevel._estimator import Step, build_method
 from jaxcso.bilevel._inner_problem import InnerProblem, Objective
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
+from jaxcso.bilevel._review import Assumptions
 from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
 from jaxcso.bilevel.solvers._solving import check_solver
 
@@ -85,4 +86,5 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
         guards=[resolves_penalty, _guards.resolves_outer_loss, *_guards.STATIONARY_IN_A_FIXED_SET],
         init_memory=(lambda x, y: (y, y)) if inner.warm_start else None,
         differences=True,
+        assumes=Assumptions(),
     )

@@ -50,4 +50,12 @@ def itd(
         f = oracle.outer(x, solution.y, batch.outer)
         return Step(optax.tree.add(f.grad_x, pull_back(f.grad_y)), solution, outer=f)
 
-    return build_method("itd", problem, step, solver=inner, settings={"truncate": truncate}, guards=unrolling.guards)
+    return build_method(
+        "itd",
+        problem,
+        step,
+        solver=inner,
+        settings={"truncate": truncate},
+        guards=unrolling.guards,
+        deterministic=not (inner.warm_start or unrolling.skipped),
+    )

@@ -22,6 +22,7 @@ from jaxcso.bilevel._linear import relative_residual
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
 from jaxcso.bilevel._products import uses_differences
+from jaxcso.bilevel._review import Assumptions
 
 
 def saba(
@@ -89,6 +90,7 @@ def saba(
         settings={"step_size": step_size, "hessian": hessian},
         guards=[_guards.keeps_start],
         init_memory=init_memory,
+        assumes=Assumptions(),
         differences=uses_differences(hessian),
     )
 

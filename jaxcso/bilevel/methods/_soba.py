@@ -13,6 +13,7 @@ from jaxcso.bilevel._linear import relative_residual
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
 from jaxcso.bilevel._products import uses_differences
+from jaxcso.bilevel._review import Assumptions
 
 
 def soba(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule, hessian: str = "exact") -> Estimator:
@@ -56,5 +57,6 @@ def soba(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule, hessian:
         settings={"step_size": step_size, "hessian": hessian},
         guards=[_guards.keeps_start],
         init_memory=zero_vector,
+        assumes=Assumptions(),
         differences=uses_differences(hessian),
     )

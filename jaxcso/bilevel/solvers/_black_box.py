@@ -1,6 +1,7 @@
 """Calls a host solver from inside a compiled program."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxcso._core import checks
-from jaxcso._core.partition import Skeleton, is_key
+from jaxcso._core.partition import Skeleton, Tree, is_key
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import Batch, X, Y
 
@@ -53,14 +54,32 @@ def solve_on_host(solver: BlackBox, losses: Losses, x: X, y0: Y, batch: Batch) -
 
     arguments = (x, losses.x_skeleton, y0, losses.y_skeleton, batch)
     arguments = jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, arguments)
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), y0)
-    # The solver gets copies, which it may overwrite.
-    return jax.pure_callback(
-        lambda arguments: call(*jax.tree.map(np.array, arguments)), shapes, arguments, vmap_method="sequential"
-    )
+    dtypes, wide = jax.tree.map(lambda leaf: leaf.dtype, arguments), jax.enable_x64.value
+
+    def on_host(words: Tree) -> Tree:
+        with jax.enable_x64(wide):  # the solver gets copies, which it may overwrite
+            solution = call(*jax.tree.map(_from_words, jax.tree.map(np.array, words), dtypes))
+        return jax.tree.map(_to_words, solution)
+
+    words, shapes = jax.tree.map(_to_words, arguments), jax.eval_shape(functools.partial(jax.tree.map, _to_words), y0)
+    solution = jax.pure_callback(on_host, shapes, words, vmap_method="sequential")
+    return jax.tree.map(lambda leaf, model: _from_words(leaf, model.dtype), solution, y0)
+
+
+def _is_wide(dtype: Any) -> bool:
+    return dtype.itemsize >= 8 and dtype != np.complex64
+
+
+def _to_words(array: Any) -> Any:
+    """A callback may run on a thread that a local `enable_x64` does not reach, and there 64-bit types are narrowed."""
+    return array[..., None].view(np.uint32) if _is_wide(array.dtype) else array
+
+
+def _from_words(words: Any, dtype: Any) -> Any:
+    return words.view(dtype)[..., 0] if _is_wide(dtype) else words
 
 
 def _conform(model: np.ndarray, leaf: Any) -> np.ndarray:
     if leaf is None or np.shape(leaf) != model.shape:
         raise ValueError(f"{None if leaf is None else np.shape(leaf)} stands where {model.shape} should")
-    return np.asarray(leaf, model.dtype)
+    return np.asarray(leaf, model.dtype, order="C")
