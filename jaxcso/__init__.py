@@ -10,6 +10,7 @@ from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.bilevel._solve_inner import solve_inner
 from jaxcso.bilevel.methods._aid import aid
 from jaxcso.bilevel.methods._amigo import amigo
+from jaxcso.bilevel.methods._bome import bome
 from jaxcso.bilevel.methods._darts import darts
 from jaxcso.bilevel.methods._direct import direct
 from jaxcso.bilevel.methods._f2sa import f2sa
@@ -54,6 +55,7 @@ __all__ = [
     "amigo",
     "as_loss",
     "as_transform",
+    "bome",
     "bsgd",
     "bspiderboost",
     "darts",
