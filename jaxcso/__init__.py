@@ -3,9 +3,10 @@
 A problem says what to minimise, an estimator gives a gradient for it, and any optax optimizer takes the step.
 """
 
-from jaxcso import extend, problems, recipes
+from jaxcso import extend, problems, prox, recipes
 from jaxcso._backend.samplers import deterministic
 from jaxcso._core.protocol import Estimator, Info
+from jaxcso.bilevel._argmin import argmin
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.bilevel._solve_inner import solve_inner
 from jaxcso.bilevel.methods._aid import aid
@@ -22,6 +23,8 @@ from jaxcso.bilevel.methods._soba import soba
 from jaxcso.bilevel.methods._stocbio import stocbio
 from jaxcso.bilevel.solvers._black_box import BlackBox
 from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+from jaxcso.bilevel.solvers._proximal_gradient import ProximalGradient
+from jaxcso.bilevel.solvers._solver import Solver
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.cso.methods._bsgd import bsgd
 from jaxcso.cso.methods._bspiderboost import bspiderboost
@@ -50,9 +53,12 @@ __all__ = [
     "Info",
     "InnerLoop",
     "Interrupted",
+    "ProximalGradient",
     "Result",
+    "Solver",
     "aid",
     "amigo",
+    "argmin",
     "as_loss",
     "as_transform",
     "bome",
@@ -73,6 +79,7 @@ __all__ = [
     "over_tasks",
     "problems",
     "project",
+    "prox",
     "pzobo",
     "recipes",
     "run",

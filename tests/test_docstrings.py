@@ -10,7 +10,7 @@ import pytest
 
 import jaxcso
 
-MODULES = (jaxcso, jaxcso.extend, jaxcso.problems, jaxcso.recipes)
+MODULES = (jaxcso, jaxcso.extend, jaxcso.problems, jaxcso.prox, jaxcso.recipes)
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in MODULES

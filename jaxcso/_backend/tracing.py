@@ -121,3 +121,9 @@ def unfused(function: Callable[[Tree], Tree], argument: Tree) -> Tree:
     traced = Traced(function, argument)
     always = jax.lax.optimization_barrier(jnp.array(True))
     return jax.lax.cond(always, traced, lambda _: trees.zeros(traced.shapes), argument)
+
+
+def without_derivative(function: Callable[[Tree], Tree], argument: Tree) -> Tree:
+    """function(argument) as a constant, also in what it closes over. So it may hold a host call or a while loop."""
+    traced = Traced(function, argument)
+    return traced(*jax.lax.stop_gradient((argument, traced.constants)))

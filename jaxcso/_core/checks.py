@@ -148,3 +148,18 @@ def stacked(name: str, tree: Tree) -> tuple[Tree, int]:
         lambda node: node[0] if isinstance(node, sparse) else node, tree, is_leaf=lambda node: isinstance(node, sparse)
     )
     return jax.tree.unflatten(jax.tree.structure(entry), map(jnp.asarray, leaves)), lengths.pop()
+
+
+def optional_positive(name: str, value: Any) -> Any:
+    return None if value is None else positive(name, value)
+
+
+def accepts(function: Callable[..., Any], count: int) -> bool:
+    """Whether a function can be called with this many positional arguments."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # some built-ins have no signature
+        pass
+    return True

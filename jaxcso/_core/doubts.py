@@ -14,12 +14,14 @@ MESSAGES: dict[str, str] = {
     "inner_solution": (
         "The inner residual stayed large, so y does not solve the inner problem, and this method's gradients assume "
         "that it does. Likely causes: too few inner steps or a poor inner rate; under a warm start, x moving too fast; "
-        "or an inner optimizer that freezes, clamps, shrinks or decays y. Solve further, put smooth penalties in "
-        'inner_loss, or use itd, which needs no stationary y. See result.history["inner_residual"].'
+        "an inner optimizer that freezes, clamps, shrinks or decays y; or a solver of your own whose objective is not "
+        "inner_loss. Solve further, put smooth penalties in inner_loss and the others in inner_prox, or use itd, which "
+        'needs no stationary y. See result.history["inner_residual"].'
     ),
     "kink": (
         "inner_loss is not smooth at y = 0, as with an L1 or group penalty, and the inner residual did not vanish. "
-        "This method's gradients are wrong at such a kink. Use a smooth penalty."
+        "This method's gradients are wrong at such a kink. Move that term into inner_prox (see jaxcso.prox), "
+        "and solve with jaxcso.ProximalGradient."
     ),
     "linear_system": (
         "The linear residual |Hv - f_y|/|f_y| is large, so the gradients cannot be trusted. If it is huge, step_size "

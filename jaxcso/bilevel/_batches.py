@@ -58,6 +58,9 @@ class Stream:
     def draw(self, key: chex.PRNGKey) -> Draws | None:
         return None if self.sampler is None else batching.draw_many(self.sampler, key, self.count)
 
+    def fresh(self, key: chex.PRNGKey) -> LazyStack:
+        return self.read(self.draw(key))
+
     def read(self, draws: Draws | None) -> LazyStack:
         if draws is None:
             return LazyStack.given(None, self.count)

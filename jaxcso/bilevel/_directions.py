@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import optax
 
 from jaxcso._backend import batching
-from jaxcso._backend.batching import LazyStack
+from jaxcso._backend.batching import LazyStack, Maximum
 from jaxcso._core import checks, trees
 from jaxcso._core.trees import scale
 from jaxcso.bilevel import _guards
+from jaxcso.bilevel._inner_problem import Solution
 from jaxcso.bilevel._problem import X
 from jaxcso.bilevel._products import (
     RESOLUTION,
@@ -56,11 +57,20 @@ class Directions:
 
         return jax.tree.map(for_leaf, x)
 
-    def mean(self, along: Callable[[X], X], key: chex.PRNGKey, x: X) -> X:
-        """The mean of `along(u)` over the directions, with the factor dim(x) for those on the sphere."""
+    def mean(
+        self, along: Callable[[X], tuple[X, Solution]], key: chex.PRNGKey, x: X, base: Solution
+    ) -> tuple[X, Solution]:
+        """The mean of `along(u)`, times dim(x) on the sphere; and `base`, capped if the solve of any direction was."""
+
+        def term(key: chex.PRNGKey) -> tuple[X, Maximum]:
+            vector, solution = along(self._draw(key, x))
+            return vector, Maximum(solution.capped)
+
         keys = LazyStack.computed(lambda index: jax.random.fold_in(key, index), self.count)
-        mean = batching.mean(lambda key: along(self._draw(key, x)), keys, self.chunk_size)
-        return scale(optax.tree.size(x), mean) if self.distribution == "sphere" else mean
+        mean, capped = batching.mean(term, keys, self.chunk_size)
+        if base.capped is not None:
+            base = dataclasses.replace(base, capped=base.capped | (capped.value > 0))
+        return scale(optax.tree.size(x), mean) if self.distribution == "sphere" else mean, base
 
     def resolves_smoothing(self, now: _guards.Situation) -> None:
         mu = self.smoothing

@@ -56,6 +56,7 @@ class Step:
         outer: The result of ``oracle.outer`` whose value and auxiliary dict to report. By default, the outer loss is
             evaluated at the new y.
         linear_residual: ``|Hv - f_y|/|f_y|``, if the method solves that system.
+        linear_capped: Whether that solve ended above its tolerance, if it has one.
         extras: More values for ``info.extras``.
     """
 
@@ -65,6 +66,7 @@ class Step:
     _: dataclasses.KW_ONLY
     outer: Outer | None = None
     linear_residual: jax.Array | None = None
+    linear_capped: jax.Array | None = None
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -88,12 +90,15 @@ def build_method(
     shares_features: bool = False,
     assumes: Assumptions | None = None,
     deterministic: bool = False,
+    handles_prox: bool = False,
 ) -> Estimator:
     """Every method has two streams of batches, `solve` or `inner`, then `outer`. Their order fixes their draws.
 
     A run is reviewed against `assumes`. `deterministic` says that, without samplers, the estimate is the gradient of
     the reported value.
     """
+    if not handles_prox:
+        _guards.refuse_prox(name, problem)
     first = {"inner": Batches("inner")} if solver is None else {"solve": solver_batches(solver)}
     wanted = {**first, "outer": Batches("outer"), **(batches or {})}
     streams = [Stream.of(problem, each) for each in wanted.values()]
@@ -149,6 +154,8 @@ def build_method(
             samples,
             inner_residual=solution.residual,
             linear_residual=made.linear_residual,
+            inner_capped=solution.capped,
+            linear_capped=made.linear_capped,
             extras=merge_extras(made.extras, outer.extras),
         )
         return made.gradient, BilevelState(state.step + 1, y, y_skeleton, memory), info

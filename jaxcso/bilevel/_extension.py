@@ -47,8 +47,8 @@ def bilevel_estimator(
         differences: Set it if the method takes a finite difference. x and y then arrive in float32 or wider, matrix
             products run at full precision, and ``products`` needs no second derivatives.
         through_solver: Set it if the method differentiates or perturbs ``oracle.solve(x, oracle.start(x), ...)``.
-            Otherwise it is taken to need a stationary y. It then refuses constraints, frozen leaves and an x that
-            enters only through the start, and :func:`jaxcso.run` warns if the residuals stay large.
+            Otherwise it is taken to need a stationary y. It then refuses constraints, a prox, frozen leaves and an x
+            that enters only through the start, and :func:`jaxcso.run` warns if the residuals stay large.
 
     Example:
         This takes the identity for the inverse Hessian.
@@ -89,5 +89,6 @@ def bilevel_estimator(
         warm_start=warm_start,
         stateful=init_memory is not None or any(map(callable, (settings or {}).values())),
         differences=differences,
+        handles_prox=through_solver,
         assumes=None if through_solver else Assumptions(),
     )

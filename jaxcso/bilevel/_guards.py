@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxcso._backend.batching import LazyStack
@@ -19,12 +20,13 @@ from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._optimizer_probes import OptimizerProbe
 from jaxcso.bilevel._oracle import BilevelOracle
-from jaxcso.bilevel._problem import Batch, X, Y
+from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y
 from jaxcso.bilevel._products import (
     RESOLUTION,
 )
 from jaxcso.bilevel.solvers._black_box import BlackBox
 from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+from jaxcso.bilevel.solvers._solver import Solver
 from jaxcso.bilevel.solvers._solving import InnerSolver
 
 
@@ -61,6 +63,22 @@ class Situation:
 Guard: TypeAlias = Callable[[Situation], None]
 
 
+def refuse_prox(method: str, problem: BilevelProblem) -> None:
+    if problem.inner_prox is not None:
+        raise ValueError(
+            f"problem has an inner_prox, which {method} would ignore. Use aid, amigo, itd or pzobo, with "
+            "jaxcso.ProximalGradient or a solver of your own."
+        )
+
+
+def sees_the_active_set(now: Situation) -> None:
+    if now.losses.problem.inner_prox is not None and now.losses.problem.sample_inner is not None:
+        _warn(
+            f"{now.method} reads which entries inner_prox holds still from the inner gradient of one batch, and noise "
+            "there frees the wrong ones. Drop sample_inner, give aid product_batches that cover the data, or use itd."
+        )
+
+
 def keeps_start(now: Situation) -> None:
     """For a method that is blind to x in `inner_init`."""
     _refuse_lost_route(now, now.method, "inner_init", Traced(now.losses.start, now.x))
@@ -73,9 +91,9 @@ def truncation_keeps_start(now: Situation) -> None:
 def warm_start_keeps_start(now: Situation) -> None:
     if now.oracle.warm_y is None:
         return
-    if not isinstance(now.oracle.solver, BlackBox):
+    if not isinstance(now.oracle.solver, BlackBox | Solver):
         _refuse_lost_route(now, f"{now.method} with a warm start", "inner_init", Traced(now.losses.start, now.x))
-    elif used := _leaves_used(now.losses.start, now.x):  # a black box cannot be read
+    elif used := _leaves_used(now.losses.start, now.x):  # only the user knows what their solver does
         _warn(
             f"inner_init uses {_names('x', now.x, used)}, and a warm start loses the gradient through the start. If "
             "the solution depends on it, drop the warm start or use itd. If not, wrap it in jax.lax.stop_gradient."
@@ -92,12 +110,12 @@ def is_unconstrained(now: Situation) -> None:
     if now.optimizer and now.optimizer.projects():
         raise ValueError(
             f"The inner optimizer projects, and {now.method}'s formula is wrong where a constraint is active. "
-            "Use itd, pzobo or f2sa, or parametrise y without the constraint."
+            "Use itd, pzobo or f2sa, or state it as inner_prox and solve with jaxcso.ProximalGradient."
         )
     if now.optimizer and now.optimizer.clamps_to_an_array():
         _warn(
             f"The inner optimizer clamps y, and {now.method}'s formula is wrong wherever that constraint is active. "
-            "Use itd, pzobo or f2sa, or parametrise y without the constraint."
+            "Use itd, pzobo or f2sa, or state it as inner_prox and solve with jaxcso.ProximalGradient."
         )
 
 
@@ -105,7 +123,7 @@ def has_a_fixed_set(now: Situation) -> None:
     if now.optimizer and now.optimizer.projects() and any(now.optimizer.step_in_x().dependencies()):
         raise ValueError(
             f"The inner optimizer projects and depends on x, and {now.method} is right only for a fixed set. "
-            "Use itd or pzobo."
+            "Use itd or pzobo, or state the set as inner_prox and use aid."
         )
 
 
@@ -142,7 +160,8 @@ def warn_of_solver(solver: InnerSolver | None, losses: Losses, x: X, y: Y) -> No
     if optimizer.holds(*LINE_SEARCHES, optax.ScaleByLBFGSState) and optimizer.projects():
         _warn(
             "The inner optimizer projects after L-BFGS or a line search, which choose their step without the "
-            "constraint, so it can stop at a point that is not the solution. Project after optax.sgd."
+            "constraint, so it can stop at a point that is not the solution. "
+            "State the set as inner_prox and solve with jaxcso.ProximalGradient, or project after optax.sgd."
         )
     if counters := optimizer.advanced_counters():
         _warn(
@@ -186,6 +205,7 @@ def truncation_keeps_schedule(now: Situation) -> None:
 
 def resolves_inner_loss(now: Situation) -> None:
     _refuse_rounding(now, "inner_init", lambda x, y: now.losses.start(x))
+    _refuse_rounding(now, "inner_prox", lambda x, y: now.losses.prox(x, y, jnp.ones(())))
     if now.losses.problem.inner_loss is not None:
         _refuse_rounding(now, "inner_loss", functools.partial(now.losses.inner, batch=now.inner_batch))
 
@@ -219,7 +239,11 @@ def _refuse_rounding(now: Situation, name: str, function: Callable[[X, Y], Any])
 
 def _refuse_lost_route(now: Situation, method: str, route: str, traced: Traced) -> None:
     lost, batch = frozenset[int]().union(*traced.dependencies()), now.inner_batch
-    if lost and (lost := lost - _leaves_used(lambda x: jax.grad(now.losses.inner, 1)(x, now.y, batch), now.x)):
+
+    def inner_problem(x: X) -> Tree:
+        return jax.grad(now.losses.inner, 1)(x, now.y, batch), now.losses.prox(x, now.y, jnp.ones(()))
+
+    if lost and (lost := lost - _leaves_used(inner_problem, now.x)):
         raise ValueError(
             f"{_names('x', now.x, lost)} reaches the inner problem only through {route}, and {method} loses that "
             "gradient by construction. Use itd (or pzobo) without a warm start or truncation. If no such gradient "

@@ -8,7 +8,9 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from jaxcso._backend.tracing import without_derivative
 from jaxcso._core import trees
 from jaxcso._core.partition import Skeleton, Tree, is_array, split
 from jaxcso.bilevel._losses import Losses
@@ -49,13 +51,26 @@ class InnerProblem:
     def features(self, batch: Batch) -> Features:
         return self._shared or self._linearise(batch)
 
-    def residual(self, objective: Objective, y: Y) -> jax.Array:
+    def residual(self, objective: Objective, y: Y, step: jax.Array | None = None) -> jax.Array:
         """How far y is from solving the problem."""
-        return trees.norm(jax.lax.stop_gradient(self.imbalance(objective, y)))
+        return trees.norm(jax.lax.stop_gradient(self.imbalance(objective, y, step)))
 
-    def imbalance(self, objective: Objective, y: Y) -> Y:
-        """The vector that is zero at a solution."""
-        return jax.grad(objective)(y)
+    def imbalance(self, objective: Objective, y: Y, step: jax.Array | None = None) -> Y:
+        """The vector that is zero at a solution: the gradient, or with a prox the gradient mapping."""
+        gradient = jax.grad(objective)(y)
+        if self.losses.problem.inner_prox is None:
+            return gradient
+        step = natural_step(jax.grad(objective), y, gradient) if step is None else step
+        return self.gradient_mapping(y, gradient, step)
+
+    def proximal_step(self, y: Y, gradient: Y, step: jax.Array) -> Y:
+        return self.losses.prox(self.x, trees.add_scaled(y, -step, gradient), step)
+
+    def gradient_mapping(self, y: Y, gradient: Y, step: jax.Array) -> Y:
+        if self.losses.problem.inner_prox is None:
+            return gradient
+        y = trees.widen(y)
+        return trees.divide(optax.tree.sub(y, self.proximal_step(y, gradient, step)), step)
 
     def _linearise(self, batch: Batch) -> Features:
         def features(x: X) -> Tree:
@@ -65,6 +80,23 @@ class InnerProblem:
             return Features(self.x, lambda cotangent: cotangent, features)
         floats, pullback, skeleton = jax.vjp(lambda x: _split_inexact(features(x)), self.x, has_aux=True)
         return Features(floats, lambda cotangent: pullback(cotangent)[0], functools.partial(_fill_inexact, skeleton))
+
+
+def natural_step(gradient_at: Callable[[Y], Y], y: Y, gradient: Y, iterations: int = 1) -> jax.Array:
+    """One over a typical curvature at y, or 1 where there is none. With many iterations, over the largest."""
+    y, gradient = jax.lax.stop_gradient((y, gradient))
+    distance = trees.epsilon(y) ** (1 / 3) * (1 + trees.largest(y))
+
+    def secant(direction: Y) -> Y:
+        direction = trees.divide(direction, trees.nonzero(trees.largest(direction)))
+        change = trees.widen(optax.tree.sub(gradient_at(trees.add_scaled(y, distance, direction)), gradient))
+        return trees.divide(change, distance * trees.nonzero(trees.norm(direction)))
+
+    def power_method(start: Y) -> Y:
+        return jax.lax.fori_loop(0, iterations, lambda _, direction: secant(direction), start)
+
+    curvature = trees.norm(without_derivative(power_method, trees.widen(generic_like(y))))
+    return 1 / jnp.where(jnp.isfinite(curvature) & (curvature > 0), curvature, 1)
 
 
 def generic_like(y: Y) -> Y:
@@ -109,7 +141,9 @@ class Solution:
     y: Y
     residual: jax.Array | None  # on the last batch; None without an inner loss
     problem: InnerProblem | None = None  # with the features that products at y can share
+    capped: jax.Array | None = None  # whether it ended above its tolerance, if it has one
 
     def or_worse(self, other: "Solution") -> "Solution":
         """This solution, with the worse report of the two."""
-        return dataclasses.replace(self, residual=jax.tree.map(jnp.maximum, self.residual, other.residual))
+        residual, capped = jax.tree.map(jnp.maximum, (self.residual, self.capped), (other.residual, other.capped))
+        return dataclasses.replace(self, residual=residual, capped=capped)

@@ -1,8 +1,9 @@
-"""Solvers for Hv = b."""
+"""Iterations for Hv = b."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -13,10 +14,34 @@ from jaxcso._core.partition import Tree
 Operator = Callable[[Tree], Tree]
 
 
-def conjugate_gradient(operator: Operator, b: Tree, steps: int, start: Tree = None) -> tuple[Tree, jax.Array]:
-    """At most `steps` steps of CG: the solution, and whether it stopped at non-positive curvature.
+class Solved(NamedTuple):
+    v: Tree
+    short_of_goal: jax.Array
+    indefinite: jax.Array | None = None  # whether CG stopped at non-positive curvature
 
-    It stops early once the residual is down to rounding. A NaN in b, the start or a product reaches the solution.
+
+class _Search(NamedTuple):
+    count: jax.Array
+    v: Tree
+    residual: Tree
+    direction: Tree
+    square: jax.Array  # of the residual
+    weighted_square: jax.Array  # the same under the preconditioner
+    indefinite: jax.Array
+
+
+def conjugate_gradient(
+    operator: Operator,
+    b: Tree,
+    steps: int,
+    start: Tree = None,
+    *,
+    goal: chex.Numeric = 0.0,
+    precondition: Operator | None = None,
+) -> Solved:
+    """At most `steps` steps of CG.
+
+    It stops once the residual's norm is down to `goal` or to rounding. A NaN in b, the start or a product reaches v.
     """
     if start is not None:  # at b = 0 the answer is 0, wherever the last solve ended
         start = trees.scale(trees.largest(b) != 0, start)
@@ -24,44 +49,60 @@ def conjugate_gradient(operator: Operator, b: Tree, steps: int, start: Tree = No
     # Solve for the correction, at unit scale, so that no square overflows or underflows.
     size = trees.nonzero(trees.largest(residual))
     residual = trees.divide(residual, size)
-    first_square = trees.dot(residual, residual)
 
-    def unfinished(loop: tuple[Any, ...]) -> jax.Array:
-        step, _, _, _, square, indefinite = loop
-        return (step < steps) & (square > trees.epsilon(b) ** 2 * first_square) & ~indefinite
+    def measure(residual: Tree) -> tuple[Tree, jax.Array, jax.Array]:
+        square = trees.dot(residual, residual)
+        if precondition is None:
+            return residual, square, square
+        return (weighted := precondition(residual)), square, trees.dot(residual, weighted)
 
-    def iterate(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        step, v, residual, direction, square, _ = loop
-        product = operator(direction)
-        curvature = trees.dot(direction, product)
-        indefinite = curvature <= 0
-        length = jnp.where(indefinite, 0, square / curvature)
-        v, residual = trees.add_scaled(v, length, direction), trees.add_scaled(residual, -length, product)
-        new_square = trees.dot(residual, residual)
-        return (
-            step + 1,
-            v,
-            residual,
-            trees.add_scaled(residual, new_square / square, direction),
-            new_square,
-            indefinite,
-        )
+    first = _Search(jnp.int32(0), trees.zeros(b), residual, *measure(residual), jnp.array(False))
+    least_square = jnp.maximum(trees.epsilon(b) ** 2 * first.square, (goal / size) ** 2)
 
-    loop = (jnp.int32(0), trees.zeros(b), residual, residual, first_square, jnp.array(False))
-    _, v, _, _, square, indefinite = jax.lax.while_loop(unfinished, iterate, loop)
-    v = trees.scale(jnp.where(jnp.isfinite(square), size, jnp.nan), v)
-    return v if start is None else optax.tree.add(start, v), indefinite
+    def unfinished(now: _Search) -> jax.Array:
+        return (now.count < steps) & (now.square > least_square) & ~now.indefinite
+
+    def iterate(now: _Search) -> _Search:
+        product = operator(now.direction)
+        curvature = trees.dot(now.direction, product)
+        length = jnp.where(curvature <= 0, 0, now.weighted_square / curvature)
+        v, residual = trees.add_scaled(now.v, length, now.direction), trees.add_scaled(now.residual, -length, product)
+        weighted, square, weighted_square = measure(residual)
+        direction = trees.add_scaled(weighted, weighted_square / now.weighted_square, now.direction)
+        return _Search(now.count + 1, v, residual, direction, square, weighted_square, curvature <= 0)
+
+    last = jax.lax.while_loop(unfinished, iterate, first)
+    v = trees.scale(jnp.where(jnp.isfinite(last.square), size, jnp.nan), last.v)
+    return Solved(v if start is None else optax.tree.add(start, v), ~(last.square <= least_square), last.indefinite)
 
 
 def fixed_point(
-    operator_at: Callable[[Any], Operator], b: Tree, steps: int, step_size: Any, start: Tree = None
-) -> Tree:
-    """`steps` times v <- v - a (H_i v - b)."""
+    operator_at: Callable[[Any], Operator],
+    b: Tree,
+    steps: int,
+    step_size: chex.Numeric,
+    start: Tree = None,
+    *,
+    goal: chex.Numeric | None = None,
+    precondition: Operator | None = None,
+) -> Solved:
+    """v <- v - a (H_i v - b), `steps` times or until the norm of that residual is down to `goal`."""
 
-    def iterate(index: jax.Array, v: Tree) -> Tree:
-        return trees.add_scaled(v, -step_size, optax.tree.sub(operator_at(index)(v), b))
+    def iterate(index: jax.Array, v: Tree) -> tuple[Tree, Tree]:
+        residual = optax.tree.sub(operator_at(index)(v), b)
+        return trees.add_scaled(v, -step_size, residual if precondition is None else precondition(residual)), residual
 
-    return jax.lax.fori_loop(0, steps, iterate, trees.zeros(b) if start is None else start)
+    start = trees.zeros(b) if start is None else start
+    if goal is None:
+        return Solved(jax.lax.fori_loop(0, steps, lambda index, v: iterate(index, v)[0], start), jnp.array(False))
+
+    def measured(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        v, residual = iterate(*loop[:2])
+        return loop[0] + 1, v, trees.norm(residual)
+
+    first = (jnp.int32(0), start, trees.norm(b) + jnp.inf)
+    _, v, distance = jax.lax.while_loop(lambda loop: (loop[0] < steps) & (loop[2] > goal), measured, first)
+    return Solved(v, ~(distance <= goal))
 
 
 def relative_residual(product: Tree, b: Tree) -> jax.Array:

@@ -1,96 +1,142 @@
-"""The system Hv = f_y that the implicit methods share."""
+"""The linear system behind implicit differentiation.
 
+For a smooth inner problem it is Hv = f_y, and the indirect term is -Jv.
+
+With a prox, y is a fixed point of T(x, y) = prox(x, y - a g_y, a), for any a > 0. The indirect term is T_x' s, where
+s = f_y + T_y' s. That system is not symmetric. But with P the Jacobian of the prox in its argument, which is,
+
+    ((P - P²)/a + PHP) v = P f_y    and    s = f_y + Pv/a - HPv.
+
+Where P = I, this is the smooth system again.
+"""
+
+import copy
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import chex
 import jax
 import jax.numpy as jnp
 import optax
+from optax.tree import sub
 
-from jaxcso._core.protocol import Estimator
+from jaxcso._backend.batching import LazyStack
+from jaxcso._core import trees
 from jaxcso._core.trees import add_scaled
-from jaxcso.bilevel import _guards
-from jaxcso.bilevel._batches import Batches, NamedBatches
-from jaxcso.bilevel._estimator import StepRule, build_method, zero_vector
-from jaxcso.bilevel._inner_problem import Solution
-from jaxcso.bilevel._linear import relative_residual
+from jaxcso.bilevel._batches import NamedBatches
+from jaxcso.bilevel._inner_problem import InnerProblem, Solution, natural_step
 from jaxcso.bilevel._oracle import BilevelOracle
-from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel._products import InnerDerivatives, uses_differences
-from jaxcso.bilevel._review import Assumptions
-from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver
+from jaxcso.bilevel._problem import Batch, X, Y
+from jaxcso.bilevel._products import (
+    InnerDerivatives,
+    mean_derivatives,
+)
+
+_RIDGE_UNITS = 8  # P can be singular, and CG must not divide its rounding errors by zero
 
 
 class LinearSystem:
-    """H, and the cross term J, at an inner solution. `batch` has `hessian` and `cross_term`."""
+    """The system at an inner solution, for the right-hand side `b`. `batch` has `hessian` and `cross_term`."""
 
     def __init__(
         self, oracle: BilevelOracle, solution: Solution, f_y: Y, batch: NamedBatches, damping: chex.Numeric = 0.0
     ) -> None:
-        self.f_y, self._damping, self._batches = f_y, damping, batch.hessian
-        assert solution.problem is not None
-        self._on = functools.partial(oracle.derivatives, solution.problem, solution.y)
-        self._cross_term = self._on(batch.cross_term)
-        self._is_sampled = oracle.losses.problem.sample_inner is not None
+        inner, y = solution.problem, solution.y
+        assert inner is not None
+        self._damping, self._hessian_batches, self._batches_a_product = damping, batch.hessian, batch.cross_term.count
+        self._is_sampled = inner.losses.problem.sample_inner is not None
+        self._on = functools.partial(mean_derivatives, functools.partial(oracle.derivatives, inner, y))
+        self._cross_term = self._on(batch.cross_term if self._is_sampled else LazyStack.given(None, 1))
+        self.prox = None
+        if inner.losses.problem.inner_prox is not None:
+            self.prox = ProxJacobian.at(inner, y, self._cross_term.grad_y, batch.cross_term.take(0))
+        self.f_y, self.b = f_y, f_y if self.prox is None else self.prox.in_y(f_y)
+
+    def with_f_y(self, f_y: Y) -> "LinearSystem":
+        system = copy.copy(self)
+        system.f_y, system.b = f_y, f_y if self.prox is None else self.prox.in_y(f_y)
+        return system
 
     def hessian(self, index: chex.Numeric) -> "Hessian":
-        """H on one of the batches."""
-        return Hessian(self._on(self._batches.take(index)) if self._is_sampled else self._cross_term, self._damping)
+        """The system's matrix, on the batches of one product."""
+        if not self._is_sampled:
+            return Hessian(self._cross_term, self._damping, self.prox)
+        count = self._batches_a_product
+        batches = LazyStack.computed(lambda offset: self._hessian_batches.take(index * count + offset), count)
+        return Hessian(self._on(batches), self._damping, self.prox)
 
     def cross_term(self, v: Y) -> X:
-        """Jv."""
-        return self._cross_term.products(v)[0]
+        """Jv: minus the indirect term."""
+        if self.prox is None:
+            return self._cross_term.products(v)[0]
+        return sub(self._cross_term.products(self.prox.in_y(v))[0], self.prox.in_x(self.adjoint(v)))
+
+    def adjoint(self, v: Y) -> Y:
+        """s, for a problem with a prox."""
+        assert self.prox is not None
+        Pv = self.prox.in_y(v)
+        return sub(add_scaled(self.f_y, 1 / self.prox.step, Pv), self.smooth_hessian(Pv))
+
+    def smooth_hessian(self, v: Y) -> Y:
+        return Hessian(self._cross_term, self._damping, None)(v)
 
     def residual(self, v: Y, hessian: "Hessian | None" = None) -> jax.Array:
-        """|Hv - f_y|/|f_y|, by default on the batch of the cross term; or the error of a differenced Jv, if larger."""
-        hessian = hessian or Hessian(self._cross_term, self._damping)
-        residual, error = relative_residual(hessian.with_other_step(v), self.f_y), self._cross_term.cross_term_error
-        return residual if error is None else jnp.maximum(residual, error(v))
+        """|Hv - b|/|f_y|, by default on the batch of the cross term; or the error of a differenced Jv, if larger."""
+        hessian = hessian or Hessian(self._cross_term, self._damping, self.prox)
+        residual = trees.norm(sub(hessian.with_other_step(v), self.b)) / trees.nonzero(trees.norm(self.f_y))
+        error = self._cross_term.cross_term_error(v)
+        return residual if error is None else jnp.maximum(residual, error)
+
+
+def prox_step(inner: InnerProblem, y: Y, batch: Batch) -> jax.Array:
+    """Any a is right. This one keeps the system as well conditioned as H."""
+    gradient_at = jax.grad(inner.objective(batch))
+    return natural_step(gradient_at, y, gradient_at(y))
 
 
 @dataclasses.dataclass(frozen=True)
+class ProxJacobian:
+    """The prox's derivatives at y - a g_y."""
+
+    step: jax.Array
+    pullback: Callable[[Y], tuple[X, Y]]
+
+    @classmethod
+    def at(cls, inner: InnerProblem, y: Y, g_y: Y, batch: Batch) -> "ProxJacobian":
+        step = prox_step(inner, y, batch)
+        z = add_scaled(trees.widen(y), -step, g_y)
+        return cls(step, jax.vjp(lambda x, z: inner.losses.prox(x, z, step), inner.x, z)[1])
+
+    def in_x(self, v: Y) -> X:
+        return trees.widen(self.pullback(v)[0])
+
+    def in_y(self, v: Y) -> Y:
+        """Pv."""
+        return self.pullback(v)[1]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Hessian:
-    """v -> (H + damping I) v."""
+    """The product with the system's matrix, in which H stands for H + damping I."""
 
     derivatives: InnerDerivatives
     damping: chex.Numeric
+    prox: ProxJacobian | None
 
     def __call__(self, v: Y) -> Y:
-        return add_scaled(self.derivatives.products(v)[1], self.damping, v)
+        return self._times(self.derivatives.products, v)
 
     def with_other_step(self, v: Y) -> Y:
-        return add_scaled(self.derivatives.products_with_other_step(v)[1], self.damping, v)
+        return self._times(self.derivatives.products_with_other_step, v)
 
+    def _times(self, products: Callable[[Y], tuple[X, Y]], v: Y) -> Y:
+        def H(v: Y) -> Y:
+            return add_scaled(products(v)[1], self.damping, v)
 
-def implicit_method(
-    name: str,
-    problem: BilevelProblem,
-    inner: InnerSolver,
-    step: StepRule,
-    *,
-    solver: str,
-    steps: int,
-    step_size: optax.ScalarOrSchedule | None,
-    hessian: str,
-    damping: chex.Numeric = 0.0,
-    warm_start: bool = False,
-) -> Estimator:
-    """An estimator from a step that solves a `LinearSystem`. With `warm_start`, its memory is v."""
-    check_solver(problem, inner, differentiated_by=name)
-    settings = {"solver": solver, "steps": steps, "step_size": step_size, "hessian": hessian, "damping": damping}
-    return build_method(
-        name,
-        problem,
-        step,
-        solver=inner,
-        batches={"hessian": Batches("inner", 1 if solver == "cg" else steps), "cross_term": Batches("inner")},
-        settings=settings | {"warm_start": warm_start},
-        guards=_guards.IMPLICIT,
-        init_memory=zero_vector if warm_start else None,
-        stateful=warm_start or callable(step_size),
-        differences=uses_differences(hessian),
-        shares_features=True,
-        assumes=Assumptions(solves_exactly=not warm_start and (solver == "cg" or problem.sample_inner is None)),
-        deterministic=True,
-    )
+        if self.prox is None:
+            return H(v)
+        P, a = self.prox.in_y, self.prox.step
+        Pv = P(v)
+        u = trees.divide(add_scaled(Pv, _RIDGE_UNITS * trees.epsilon(v), v), a)
+        return optax.tree.add(u, P(sub(H(Pv), u)))

@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxcso._core import checks
+from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree, split, split_parameters
-from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y
+from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y, is_projection
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,3 +55,27 @@ class Losses:
     def outer(self, x: X, y: Y, batch: Batch) -> tuple[jax.Array, dict[str, Any]]:
         result = self.problem.outer_loss(self.x_skeleton.fill(x), self.y_skeleton.fill(y), batch)
         return checks.scalar_and_extras("outer_loss", result, self.problem.has_aux)
+
+    def prox(self, x: X, y: Y, step: jax.Array) -> Y:
+        prox: Any = self.problem.inner_prox
+        if prox is None:
+            return y
+        if is_projection(prox):
+            return self.conform("inner_prox", prox(y), y)
+        return self.conform("inner_prox", prox(self.x_skeleton.fill(x), self.y_skeleton.fill(y), step), y)
+
+    def conform(self, name: str, result: Any, y: Y) -> Y:
+        """The floats of what a user's function returned for y, in y's dtypes."""
+        shapes = jax.tree.map(jnp.shape, y)
+        try:
+            floats = self.y_skeleton.select(result)
+            fits = jax.tree.map(jnp.shape, floats) == shapes
+        except (TypeError, ValueError):
+            fits = False
+        if not fits:
+            found = jax.tree.map(lambda leaf: getattr(leaf, "shape", type(leaf).__name__), result)
+            raise ValueError(
+                f"{name} must return y with the structure and shapes of inner_init's result, {shapes}, but returned "
+                f"{found}. Return y alone, reshaped if need be."
+            )
+        return trees.cast_like(floats, y)

@@ -5,6 +5,7 @@ import dataclasses
 import chex
 import jax
 
+from jaxcso._backend import batching
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import trees
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
@@ -64,6 +65,11 @@ class BilevelOracle:
         if self.solver is None:
             raise ValueError("step calls oracle.solve, but the method has no solver. Pass bilevel_estimator inner=.")
         return solve(self.solver, InnerProblem(self.losses, x, differentiable=self.shares_features), y0, batches)
+
+    def mean_outer(self, x: X, y: Y, batches: LazyStack) -> OuterGradients:
+        if self.losses.problem.sample_outer is None:
+            return self.outer(x, y, None)
+        return OuterGradients(**batching.mean(lambda batch: vars(self.outer(x, y, batch)), batches, 1))
 
     def derivatives(self, inner: InnerProblem, y: Y, batch: Batch) -> InnerDerivatives:
         return (differenced_derivatives if self.differences else exact_derivatives)(inner, y, batch)

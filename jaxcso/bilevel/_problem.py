@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import chex
+import jax
 
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
@@ -18,11 +19,13 @@ Batch: TypeAlias = Tree
 class BilevelProblem:
     """Minimise ``outer_loss(x, y*(x))``, where ``y*(x)`` minimises ``inner_loss(x, y)``.
 
-    ``x``, ``y`` and batches are pytrees. Functions close over their data, which may be traced. Regularisers belong in
-    ``inner_loss``, and dropout keys in the batch. The docs write g for the inner loss and f for the outer.
+    ``x``, ``y`` and batches are pytrees. Functions close over their data, which may be traced. Smooth penalties
+    belong in ``inner_loss``, penalties with a kink and constraints in ``inner_prox``, and dropout keys in the batch.
+    The docs write g for the inner loss and f for the outer.
 
     Attributes:
-        inner_loss: ``inner_loss(x, y, batch) -> scalar``. May be ``None`` with a :class:`BlackBox`.
+        inner_loss: ``inner_loss(x, y, batch) -> scalar``. With a :class:`Solver` or a :class:`BlackBox`, methods that
+            take no derivative of it accept ``None``.
         outer_loss: ``outer_loss(x, y, batch) -> scalar``.
         inner_init: ``inner_init(x) -> y0``.
         sample_inner: ``sample_inner(key) -> batch``. Without it, the batch is ``None``.
@@ -30,6 +33,10 @@ class BilevelProblem:
         inner_features: ``inner_features(x, batch)``. ``inner_loss`` then receives its result in place of x, and it is
             computed once for each batch, not once for each inner step or Hessian product.
         has_aux: Whether ``outer_loss`` returns ``(scalar, dict)``. The dict goes to ``info.extras``.
+        inner_prox: ``inner_prox(x, y, step)``: the z that minimises ``step h(x, z) + |z - y|^2/2``, for a convex
+            penalty or constraint h. The inner problem is then ``inner_loss + h``. :mod:`jaxcso.prox` has the usual
+            penalties, and a projection ignores ``step``. A function of y alone, such as
+            ``optax.projections.projection_simplex``, is taken as the projection onto a fixed set.
 
     Example:
         The hypergradient of this problem at x = 1 is (1, 1/4, 1/16).
@@ -50,6 +57,7 @@ class BilevelProblem:
     sample_outer: Callable[[chex.PRNGKey], Batch] | None = None
     inner_features: Callable[[X, Batch], Tree] | None = None
     has_aux: bool = False
+    inner_prox: Callable[[X, Y, jax.Array], Y] | Callable[[Y], Y] | None = None
 
     def __post_init__(self) -> None:
         checks.function("inner_loss", self.inner_loss, "x", "y", "batch", optional=True)
@@ -58,9 +66,19 @@ class BilevelProblem:
         checks.function("sample_inner", self.sample_inner, "key", optional=True)
         checks.function("sample_outer", self.sample_outer, "key", optional=True)
         checks.function("inner_features", self.inner_features, "x", "batch", optional=True)
+        arguments = ["y"] if is_projection(self.inner_prox) else ["x", "y", "step"]
+        checks.function("inner_prox", self.inner_prox, *arguments, optional=True)
+
+
+def is_projection(prox: Any) -> bool:
+    """Optax's projections can take three arguments too, but they are never (x, y, step)."""
+    module = getattr(getattr(prox, "func", prox), "__module__", None) or ""
+    return module.startswith("optax.") or (callable(prox) and checks.accepts(prox, 1) and not checks.accepts(prox, 3))
 
 
 def check_problem(problem: Any, *, needs_inner_loss: bool = True) -> None:
     checks.instance("problem", problem, BilevelProblem, "a BilevelProblem; a CSOProblem takes bsgd, mlmc and so on")
     if needs_inner_loss and problem.inner_loss is None:
-        raise ValueError("problem.inner_loss is None. Give it one, or pass a BlackBox to pzobo, hozog or direct.")
+        raise ValueError(
+            "problem.inner_loss is None. Give it one, or pass a Solver or a BlackBox to pzobo, hozog or direct."
+        )

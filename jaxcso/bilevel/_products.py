@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import optax
 from optax.tree import sub
 
+from jaxcso._backend import batching
+from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.trees import add_scaled, scale
@@ -28,7 +30,7 @@ class InnerDerivatives:
     grad_y: Y
     products: Products
     products_with_other_step: Products  # they differ only if a finite difference is poor
-    cross_term_error: Callable[[Y], jax.Array] | None = None  # of a finite difference, as a share of the products
+    cross_term_error: Callable[[Y], jax.Array | None]  # of a finite difference, as a share of the products
 
 
 def uses_differences(hessian: str) -> bool:
@@ -44,7 +46,7 @@ def exact_derivatives(inner: InnerProblem, y: Y, batch: Batch) -> InnerDerivativ
         in_features, in_y = pullback(trees.cast_like(v, y))
         return trees.widen((features.pull_back(in_features), in_y))
 
-    return InnerDerivatives(trees.widen(grad_y), products, products)
+    return InnerDerivatives(trees.widen(grad_y), products, products, lambda v: None)
 
 
 def differenced_derivatives(inner: InnerProblem, y: Y, batch: Batch, radius: float | None = None) -> InnerDerivatives:
@@ -86,3 +88,19 @@ def _on_features(inner: InnerProblem, batch: Batch) -> tuple[Features, Callable[
     """The features, and the inner loss as a function of their floats and y."""
     features = inner.features(batch)
     return features, lambda floats, y: inner.losses.inner_from_features(features.fill(floats), y, batch)
+
+
+def mean_derivatives(derivatives_on: Callable[[Batch], InnerDerivatives], batches: LazyStack) -> InnerDerivatives:
+    """The mean over batches, taken one at a time. Each product goes through all of them again."""
+    if batches.count == 1:
+        return derivatives_on(batches.take(0))
+
+    def mean(part: Callable[[InnerDerivatives], Tree]) -> Tree:
+        return batching.mean(lambda batch: part(derivatives_on(batch)), batches, 1)
+
+    return InnerDerivatives(
+        mean(lambda derivatives: derivatives.grad_y),
+        lambda v: mean(lambda derivatives: derivatives.products(v)),
+        lambda v: mean(lambda derivatives: derivatives.products_with_other_step(v)),
+        lambda v: mean(lambda derivatives: derivatives.cross_term_error(v)),
+    )

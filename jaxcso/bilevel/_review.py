@@ -24,6 +24,7 @@ from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._optimizer_probes import OptimizerProbe
 from jaxcso.bilevel._problem import Batch, X, Y
 from jaxcso.bilevel._products import differenced_derivatives
+from jaxcso.bilevel.solvers._black_box import BlackBox
 from jaxcso.bilevel.solvers._inner_loop import InnerLoop
 from jaxcso.bilevel.solvers._solving import InnerSolver
 
@@ -85,11 +86,15 @@ class Review:
         start = trees.widen(losses.start(x)) if self.differences else losses.start(x)
         if self.assumes.stationary and not self._is_constrained(losses, x, start):
             doubts |= self._inner_doubts(losses, batch_at, x0, x, start, y, history)
+        # A tolerance is the user's own standard, and a solve that misses it is reported as capped.
+        if "inner_capped" in history:
+            doubts.pop("inner_solution", None)
+        if "linear_capped" in history and not self.differences:
+            doubts.pop("linear_system")
         if self.differences:
             inner = InnerProblem(losses, x, differentiable=True)
-            error = differenced_derivatives(inner, start if y is None else y, batch_at(0)).cross_term_error
-            assert error is not None
-            doubts["cross_term"] = error(generic_like(start)) > _POOR_DIFFERENCE
+            derivatives = differenced_derivatives(inner, start if y is None else y, batch_at(0))
+            doubts["cross_term"] = jnp.asarray(derivatives.cross_term_error(generic_like(start))) > _POOR_DIFFERENCE
         return doubts
 
     def _linear_solve_failed(self, residuals: jax.Array) -> jax.Array:
@@ -123,13 +128,16 @@ class Review:
         if is_sampled or self.warm_start:
             residual = jnp.minimum(residual, _late_median(residuals))
         lasting = jnp.minimum(residual, last.norm) if is_sampled and y is not None else residual
-        unsolved = lasting > _UNSOLVED * size + 3 * last.noise
+        has_prox = losses.problem.inner_prox is not None
+        # A prox needs the right active set, and a host solver that is not close solves some other problem.
+        share = _UNSOLVED / 10 if has_prox or isinstance(self.solver, BlackBox) else _UNSOLVED
+        unsolved = lasting > share * size + 3 * last.noise
         if y is not None and isinstance(self.solver, InnerLoop):
             unmoved = jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, y, start)))
             pulled = jnp.minimum(last.leaf_norms, residual) > _NEGLIGIBLE * size
             unsolved |= (unmoved & pulled).any() & ~unmoved.all()
         # The gradient jumps across y = 0, and the residual is as large as the jump, so y is stuck there.
-        kink = (zero.half_jump > _NEGLIGIBLE**2 * size) & (residual > _UNSOLVED * zero.half_jump)
+        kink = (zero.half_jump > _NEGLIGIBLE**2 * size) & (residual > _UNSOLVED * zero.half_jump) & (not has_prox)
 
         if self.warm_start:
             steps_in_a_solve = 1.0 if self.solver is None else float(getattr(self.solver, "steps", _FEWEST_STEPS))

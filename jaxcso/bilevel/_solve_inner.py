@@ -35,7 +35,7 @@ def solve_inner(problem: BilevelProblem, inner: InnerSolver, x: X, key: chex.PRN
     stream = Stream.of(problem, solver_batches(inner))
 
     def solve_floats(key: chex.PRNGKey, x: X, x_skeleton: Skeleton, start: Y, y_skeleton: Skeleton) -> Y:
-        batches = stream.read(stream.draw(jax.random.fold_in(key, 0)))
+        batches = stream.fresh(jax.random.fold_in(key, 0))
         losses = Losses(problem, x_skeleton, y_skeleton)
         _guards.warn_of_solver(inner, losses, x, start)
         return solve(inner, InnerProblem(losses, x), start, batches).y

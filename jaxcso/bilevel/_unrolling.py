@@ -17,12 +17,14 @@ from jaxcso.bilevel import _guards
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import X, Y
-from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
+from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop, advance
+from jaxcso.bilevel.solvers._proximal_gradient import ProximalDescent, ProximalGradient
+from jaxcso.bilevel.solvers._solver import Solver
 
 
 @dataclasses.dataclass(frozen=True)
 class Unrolling:
-    solver: InnerLoop
+    solver: InnerLoop | ProximalGradient | Solver
     skipped: int  # the first steps, which are not differentiated
     checkpoint: bool
 
@@ -38,21 +40,28 @@ class Unrolling:
 
     def _linearise(self, oracle: BilevelOracle, point: X, batches: LazyStack) -> tuple[Y, Any, Any]:
         def solution(x: X) -> tuple[Y, Any]:
-            descent = Descent.of(self.solver, InnerProblem(oracle.losses, x), batches)
+            if isinstance(self.solver, Solver):
+                solved = oracle.solve(x, oracle.start(x), batches)
+                return solved.y, solved.residual
+            descent = self._descent(oracle, x, batches)
             iterate = descent.begin(oracle.start(point if self.skipped else x))
             if self.skipped:
-                early = Descent.of(self.solver, InnerProblem(oracle.losses, point), batches)
-                reached = early.advance(early.begin(oracle.start(point)), 0, self.skipped)
+                early = self._descent(oracle, point, batches)
+                reached = advance(early.step, early.begin(oracle.start(point)), 0, self.skipped)
                 # A rate that the optimizer keeps in its state must keep its derivative.
                 iterate = jax.tree.map(_with_derivative_of, reached, iterate)
-            if self.checkpoint:
-                iterate = _in_segments(descent.step, iterate, self.skipped, self.solver.steps)
-            else:
-                iterate = descent.advance(iterate, self.skipped, self.solver.steps)
-            solved = descent.finish(iterate)
+            take_steps = _in_segments if self.checkpoint else advance
+            solved = descent.finish(take_steps(descent.step, iterate, self.skipped, self.solver.steps))
             return solved.y, solved.residual
 
         return jax.vjp(solution, point, has_aux=True)
+
+    def _descent(self, oracle: BilevelOracle, x: X, batches: LazyStack) -> Any:
+        inner = InnerProblem(oracle.losses, x)
+        if isinstance(self.solver, InnerLoop):
+            return Descent.of(self.solver, inner, batches)
+        assert isinstance(self.solver, ProximalGradient)
+        return ProximalDescent(self.solver, inner, batches, steady=True)
 
     def _fits_in_memory(self, now: _guards.Situation) -> None:
         stored = trees.size_in_bytes(self._linearise(now.oracle, now.x, now.inner_batches)[1])

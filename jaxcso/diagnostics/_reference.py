@@ -19,9 +19,10 @@ from jaxcso.bilevel._optimizer_probes import OptimizerProbe
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.bilevel.methods._aid import aid
 from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
+from jaxcso.bilevel.solvers._proximal_gradient import ProximalGradient
 from jaxcso.diagnostics._repeats import flatten
 
-_SOLVER_STEPS = 500
+_SOLVER_STEPS, _PROXIMAL_STEPS = 500, 10_000
 _TOLERANCE = 1e-3
 _MOVED, _FAR = 1e-4, 1e-2  # distances from the solution, as shares of its size
 
@@ -61,14 +62,18 @@ class SolvedProblem:
                 "reference is None, and a bilevel problem with samplers, or without an inner_loss, has no default. "
                 "Pass the true gradient, or an accurate Estimator such as aid on the full data."
             )
-        estimator = aid(problem, InnerLoop(optax.lbfgs(), _SOLVER_STEPS), steps=_SOLVER_STEPS)
 
         def solve(arguments: tuple[Tree, Skeleton]) -> tuple[jax.Array, Tree, Any, jax.Array]:
             x, skeleton = arguments
             losses, y0 = Losses.at(problem, x, skeleton)
             inner, whole = InnerProblem(losses, x), skeleton.fill(x)
+            first_residual = inner.residual(inner.objective(None), y0)
+            solver: InnerLoop | ProximalGradient = InnerLoop(optax.lbfgs(), _SOLVER_STEPS)
+            if problem.inner_prox is not None:
+                solver = ProximalGradient(_PROXIMAL_STEPS, tolerance=10 * trees.epsilon(y0) * first_residual)
+            estimator = aid(problem, solver, steps=_SOLVER_STEPS)
             gradient, state, info = estimator.estimate(jax.random.key(0), whole, estimator.init(whole))
-            return flatten(skeleton.select(gradient)), state.y_floats, info, inner.residual(inner.objective(None), y0)
+            return flatten(skeleton.select(gradient)), state.y_floats, info, first_residual
 
         gradient, y, info, first_residual = Program(solve, (x, skeleton), None)((x, skeleton))
         # A start that is already a solution leaves nothing to reduce.

@@ -15,7 +15,8 @@ DIAGONAL = np.diag(CURVATURE).astype(np.float32)
 
 @functools.partial(jax.jit, static_argnums=2)
 def solve(matrix, b, steps=20, start=None):
-    return conjugate_gradient(lambda v: matrix @ v, b, steps, start)
+    solved = conjugate_gradient(lambda v: matrix @ v, b, steps, start)
+    return solved.v, solved.indefinite
 
 
 @hypothesis.settings(max_examples=50)
@@ -38,7 +39,7 @@ def test_a_zero_right_hand_side_gives_zero(start):
 
 
 def test_a_multiple_of_the_identity_in_many_dimensions():
-    solution, _ = jax.jit(lambda b: conjugate_gradient(lambda v: 0.1 * v, b, 50))(jnp.ones(10_000))
+    solution = jax.jit(lambda b: conjugate_gradient(lambda v: 0.1 * v, b, 50).v)(jnp.ones(10_000))
     np.testing.assert_allclose(solution, 10, rtol=1e-5)
 
 

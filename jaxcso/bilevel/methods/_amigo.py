@@ -9,14 +9,20 @@ from jaxcso._core.protocol import Estimator
 from jaxcso._core.trees import add_scaled
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step
-from jaxcso.bilevel._linear_system import LinearSystem, implicit_method
+from jaxcso.bilevel._implicit import implicit_method
+from jaxcso.bilevel._linear_system import LinearSystem
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+from jaxcso.bilevel.solvers._solving import InnerSolver
 
 
 def amigo(
-    problem: BilevelProblem, inner: InnerLoop, *, steps: int, step_size: optax.ScalarOrSchedule, hessian: str = "exact"
+    problem: BilevelProblem,
+    inner: InnerSolver,
+    *,
+    steps: int,
+    step_size: optax.ScalarOrSchedule,
+    hessian: str = "exact",
 ) -> Estimator:
     """:func:`aid` by fixed point, with v carried from step to step, so that a few steps are enough.
 
@@ -36,7 +42,7 @@ def amigo(
         f = oracle.outer(x, solution.y, batch.outer)
         system, a = LinearSystem(oracle, solution, f.grad_y, batch), step_size_at(oracle.count)
         # The paper's z is -v.
-        v = jax.lax.fori_loop(0, steps, lambda i, v: add_scaled(v, -a, sub(system.hessian(i)(v), system.f_y)), v)
+        v = jax.lax.fori_loop(0, steps, lambda i, v: add_scaled(v, -a, sub(system.hessian(i)(v), system.b)), v)
         return Step(sub(f.grad_x, system.cross_term(v)), solution, v, outer=f, linear_residual=system.residual(v))
 
     return implicit_method(

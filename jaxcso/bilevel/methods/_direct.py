@@ -23,4 +23,4 @@ def direct(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
         f = oracle.outer(x, solution.y, batch.outer)
         return Step(f.grad_x, solution, outer=f)
 
-    return build_method("direct", problem, step, solver=inner)
+    return build_method("direct", problem, step, solver=inner, handles_prox=True)

@@ -14,7 +14,7 @@ from jaxcso.bilevel._batches import Batches, NamedBatches
 from jaxcso.bilevel._estimator import Step, build_method
 from jaxcso.bilevel._inner_problem import InnerProblem, Objective
 from jaxcso.bilevel._oracle import BilevelOracle
-from jaxcso.bilevel._problem import BilevelProblem, X, Y
+from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
 from jaxcso.bilevel._review import Assumptions
 from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
 from jaxcso.bilevel.solvers._solving import check_solver
@@ -43,7 +43,10 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
     References:
         Kwon, Kwon, Wright and Nowak, A Fully First-Order Method for Stochastic Bilevel Optimization, ICML 2023.
     """
+    check_problem(problem, needs_inner_loss=False)
+    _guards.refuse_prox("f2sa", problem)
     check_solver(problem, inner, differentiated_by="f2sa")
+    checks.instance("inner", inner, InnerLoop, "an InnerLoop, since f2sa solves problems of its own; or use aid")
     penalty = checks.positive("penalty", penalty)
     high = 1 / penalty
     low = -high if central else 0.0

@@ -9,6 +9,7 @@ from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._directions import Directions
 from jaxcso.bilevel._estimator import Step, build_method
+from jaxcso.bilevel._inner_problem import Solution
 from jaxcso.bilevel._losses import Outer
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
@@ -44,15 +45,27 @@ def hozog(
         f = Outer(*oracle.losses.outer(x, solution.y, batch.outer))
         mu = probes.mu(x)
 
-        def f_at(sign: int, u: X) -> jax.Array:
+        def f_at(sign: int, u: X) -> tuple[jax.Array, Solution]:
             moved = add_scaled(x, sign, optax.tree.mul(mu, u))
-            return oracle.outer_loss(moved, oracle.solve(moved, oracle.start(moved), batch.solve).y, batch.outer)
+            solved = oracle.solve(moved, oracle.start(moved), batch.solve)
+            return oracle.outer_loss(moved, solved.y, batch.outer), solved
 
-        def along(u: X) -> X:
-            change = (f_at(1, u) - f_at(-1, u)) / 2 if central else f_at(1, u) - f.value
-            return scale(change, optax.tree.div(u, mu))
+        def along(u: X) -> tuple[X, Solution]:
+            (f_ahead, ahead), (f_behind, behind) = f_at(1, u), f_at(-1, u) if central else (f.value, solution)
+            change = (f_ahead - f_behind) / (2 if central else 1)
+            return scale(change, optax.tree.div(u, mu)), ahead.or_worse(behind)
 
-        return Step(probes.mean(along, oracle.key, x), solution, outer=f)
+        gradient, report = probes.mean(along, oracle.key, x, solution)
+        return Step(gradient, report, outer=f)
 
     guards = [probes.resolves_smoothing, _guards.resolves_outer_loss, _guards.warm_start_keeps_start]
-    return build_method("hozog", problem, step, solver=inner, settings=probes.settings, guards=guards, differences=True)
+    return build_method(
+        "hozog",
+        problem,
+        step,
+        solver=inner,
+        settings=probes.settings,
+        guards=guards,
+        differences=True,
+        handles_prox=True,
+    )

@@ -9,12 +9,13 @@ from jaxcso.bilevel._estimator import Step, build_method
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
 from jaxcso.bilevel._unrolling import Unrolling
-from jaxcso.bilevel.solvers._inner_loop import InnerLoop
-from jaxcso.bilevel.solvers._solving import check_solver
+from jaxcso.bilevel.solvers._black_box import BlackBox
+from jaxcso.bilevel.solvers._solver import Solver
+from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver, tolerance_of
 
 
 def itd(
-    problem: BilevelProblem, inner: InnerLoop, *, truncate: int | None = None, checkpoint: bool = False
+    problem: BilevelProblem, inner: InnerSolver, *, truncate: int | None = None, checkpoint: bool = False
 ) -> Estimator:
     """The exact gradient of the outer loss after N inner steps, by reverse mode through them.
 
@@ -23,7 +24,8 @@ def itd(
 
     Args:
         problem: The problem.
-        inner: The inner loop, without a line search.
+        inner: An :class:`InnerLoop` without a line search, a :class:`ProximalGradient` or a :class:`Solver`. It must
+            have no tolerance.
         truncate: Differentiate only this many last steps.
         checkpoint: Keep about ``2 sqrt(N)`` iterates and recompute the rest, for two more forward passes.
 
@@ -41,9 +43,21 @@ def itd(
         Franceschi, Donini, Frasconi and Pontil, Forward and Reverse Gradient-Based Hyperparameter Optimization,
         ICML 2017.
     """
-    check_solver(problem, inner, differentiated_by="itd")
+    check_solver(problem, inner)
+    if isinstance(inner, BlackBox):
+        raise TypeError(
+            "inner is a BlackBox, and itd needs derivatives of the solver. Use aid, which needs those of inner_loss "
+            "alone, or pzobo, hozog or direct, which need none."
+        )
+    if tolerance_of(inner) is not None:
+        raise ValueError(
+            "inner has a tolerance, and itd cannot differentiate a loop of unknown length. Leave it out, or use aid."
+        )
     truncate = checks.optional_count("truncate", truncate)
-    unrolling = Unrolling(inner, skipped=max(0, inner.steps - (truncate or inner.steps)), checkpoint=checkpoint)
+    if isinstance(inner, Solver) and (truncate or checkpoint):
+        raise ValueError("truncate and checkpoint act on steps, and a Solver shows none. Leave them out.")
+    skipped = max(0, inner.steps - truncate) if truncate and not isinstance(inner, Solver) else 0
+    unrolling = Unrolling(inner, skipped, checkpoint)
 
     def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, _: None) -> Step:
         solution, pull_back = unrolling.solve(oracle, x, batch.solve)
@@ -57,5 +71,6 @@ def itd(
         solver=inner,
         settings={"truncate": truncate},
         guards=unrolling.guards,
+        handles_prox=True,
         deterministic=not (inner.warm_start or unrolling.skipped),
     )

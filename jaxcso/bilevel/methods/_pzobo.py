@@ -9,6 +9,7 @@ from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._directions import Directions
 from jaxcso.bilevel._estimator import Step, build_method
+from jaxcso.bilevel._inner_problem import Solution
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
 from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver
@@ -59,15 +60,26 @@ def pzobo(
         f = oracle.outer(x, solution.y, batch.outer)
         mu = probes.mu(x)
 
-        def y_at(sign: int, u: X) -> Y:
+        def solve_at(sign: int, u: X) -> Solution:
             moved = add_scaled(x, sign, optax.tree.mul(mu, u))
-            return oracle.solve(moved, oracle.start(moved), batch.solve).y
+            return oracle.solve(moved, oracle.start(moved), batch.solve)
 
-        def along(u: X) -> X:
-            change = scale(0.5, sub(y_at(1, u), y_at(-1, u))) if central else sub(y_at(1, u), solution.y)
-            return scale(dot(change, f.grad_y), optax.tree.div(u, mu))
+        def along(u: X) -> tuple[X, Solution]:
+            ahead, behind = solve_at(1, u), solve_at(-1, u) if central else solution
+            change = dot(sub(ahead.y, behind.y), f.grad_y) / (2 if central else 1)
+            return scale(change, optax.tree.div(u, mu)), ahead.or_worse(behind)
 
-        return Step(optax.tree.add(f.grad_x, probes.mean(along, oracle.key, x)), solution, outer=f)
+        indirect, report = probes.mean(along, oracle.key, x, solution)
+        return Step(optax.tree.add(f.grad_x, indirect), report, outer=f)
 
     guards = [probes.resolves_smoothing, _guards.warm_start_keeps_start]
-    return build_method("pzobo", problem, step, solver=inner, settings=probes.settings, guards=guards, differences=True)
+    return build_method(
+        "pzobo",
+        problem,
+        step,
+        solver=inner,
+        settings=probes.settings,
+        guards=guards,
+        differences=True,
+        handles_prox=True,
+    )

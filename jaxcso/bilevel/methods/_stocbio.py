@@ -9,14 +9,20 @@ from jaxcso._core.protocol import Estimator
 from jaxcso._core.trees import add_scaled, scale
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step
-from jaxcso.bilevel._linear_system import LinearSystem, implicit_method
+from jaxcso.bilevel._implicit import implicit_method
+from jaxcso.bilevel._linear_system import LinearSystem
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+from jaxcso.bilevel.solvers._solving import InnerSolver
 
 
 def stocbio(
-    problem: BilevelProblem, inner: InnerLoop, *, steps: int, step_size: optax.ScalarOrSchedule, hessian: str = "exact"
+    problem: BilevelProblem,
+    inner: InnerSolver,
+    *,
+    steps: int,
+    step_size: optax.ScalarOrSchedule,
+    hessian: str = "exact",
 ) -> Estimator:
     """Implicit differentiation with a Neumann series, each term on a fresh batch.
 
@@ -41,7 +47,7 @@ def stocbio(
             r = add_scaled(r, -a, system.hessian(i)(r))
             return r, optax.tree.add(total, r)
 
-        _, total = jax.lax.fori_loop(0, steps, add_term, (system.f_y, system.f_y))
+        _, total = jax.lax.fori_loop(0, steps, add_term, (system.b, system.b))
         v = scale(a, total)
         return Step(sub(f.grad_x, system.cross_term(v)), solution, outer=f, linear_residual=system.residual(v))
 

@@ -18,7 +18,8 @@ from jaxcso.bilevel._problem import Batch, X, Y
 class BlackBox:
     """Solves the inner problem on the host, with code that JAX cannot trace.
 
-    :func:`pzobo`, :func:`hozog` and :func:`direct` take one. The solver's error is divided by the smoothing, so solve
+    With an ``inner_loss`` that describes the same problem, :func:`aid` gives the exact hypergradient from one solve.
+    Without one, :func:`pzobo` and :func:`hozog` probe the solver. They divide its error by the smoothing, so solve
     tightly, and seed anything random. An exception that it raises arrives inside a JAX runtime error, with its own
     message and traceback.
 

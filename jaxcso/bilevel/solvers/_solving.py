@@ -9,15 +9,22 @@ from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._problem import Y, check_problem
 from jaxcso.bilevel.solvers._black_box import BlackBox, solve_on_host
 from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
+from jaxcso.bilevel.solvers._proximal_gradient import ProximalDescent, ProximalGradient
+from jaxcso.bilevel.solvers._solver import Solver, solve_traced
 
-InnerSolver: TypeAlias = InnerLoop | BlackBox
+InnerSolver: TypeAlias = InnerLoop | ProximalGradient | Solver | BlackBox
 
 
 def solve(solver: InnerSolver, inner: InnerProblem, y0: Y, batches: LazyStack) -> Solution:
     if isinstance(solver, InnerLoop):
         return Descent.of(solver, inner, batches).solve(y0)
+    if isinstance(solver, ProximalGradient):
+        return ProximalDescent(solver, inner, batches).solve(y0)
     batch = batches.take(0)
-    y = solve_on_host(solver, inner.losses, inner.x, y0, batch)
+    if isinstance(solver, Solver):
+        y = solve_traced(solver, inner.losses, inner.x, y0, batch)
+    else:
+        y = solve_on_host(solver, inner.losses, inner.x, y0, batch)
     has_loss = inner.losses.problem.inner_loss is not None
     return Solution(y, inner.residual(inner.objective(batch), y) if has_loss else None, inner)
 
@@ -27,14 +34,26 @@ def solver_batches(solver: InnerSolver) -> Batches:
 
 
 def solver_settings(solver: InnerSolver) -> dict[str, Any]:
-    return {"inner_steps": getattr(solver, "steps", None), "inner_warm_start": solver.warm_start}
+    settings = {"inner_steps": getattr(solver, "steps", None), "inner_warm_start": solver.warm_start}
+    return settings | ({} if tolerance_of(solver) is None else {"inner_tolerance": tolerance_of(solver)})
+
+
+def tolerance_of(solver: InnerSolver | None) -> float | None:
+    return getattr(solver, "tolerance", None)
 
 
 def check_solver(problem: Any, inner: Any, *, differentiated_by: str | None = None) -> None:
-    checks.instance("inner", inner, InnerSolver, "jaxcso.InnerLoop(optimizer, steps) or a BlackBox")
-    if differentiated_by and isinstance(inner, BlackBox):
+    """`differentiated_by` names a method that needs derivatives of the inner loss."""
+    kinds = "jaxcso.InnerLoop(optimizer, steps), a ProximalGradient, a Solver or a BlackBox"
+    checks.instance("inner", inner, InnerSolver, kinds)
+    check_problem(problem, needs_inner_loss=isinstance(inner, InnerLoop | ProximalGradient))
+    if differentiated_by and problem.inner_loss is None:
         raise TypeError(
-            f"inner is a BlackBox, and {differentiated_by} needs derivatives of the inner problem. "
-            "Pass an InnerLoop, or use pzobo, hozog or direct, which take a BlackBox."
+            f"problem.inner_loss is None, and {differentiated_by} needs derivatives of it. Write the loss that the "
+            "solver minimises, or use pzobo, hozog or direct, which need none."
         )
-    check_problem(problem, needs_inner_loss=isinstance(inner, InnerLoop))
+    if isinstance(inner, InnerLoop) and problem.inner_prox is not None:
+        raise TypeError(
+            "inner is an InnerLoop, which cannot apply inner_prox, since an optax optimizer hides its step size. "
+            "Pass jaxcso.ProximalGradient(steps)."
+        )

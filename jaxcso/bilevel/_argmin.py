@@ -1,0 +1,162 @@
+"""The inner solution as a function that JAX can differentiate."""
+
+import dataclasses
+import functools
+import warnings
+
+import chex
+import jax
+import jax.numpy as jnp
+from optax.tree import sub
+
+from jaxcso._backend import batching, mesh
+from jaxcso._backend.batching import LazyStack
+from jaxcso._backend.tracing import without_derivative
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Skeleton, is_traced, split_parameters
+from jaxcso._core.trees import add_scaled, scale
+from jaxcso.bilevel import _guards
+from jaxcso.bilevel._batches import Batches, NamedBatches, Stream
+from jaxcso.bilevel._inner_problem import InnerProblem, Solution
+from jaxcso.bilevel._linear import Operator
+from jaxcso.bilevel._linear_solver import LinearSolver, Preconditioner, SolveFunction
+from jaxcso.bilevel._linear_system import LinearSystem, prox_step
+from jaxcso.bilevel._losses import Losses
+from jaxcso.bilevel._oracle import BilevelOracle
+from jaxcso.bilevel._problem import BilevelProblem, X, Y
+from jaxcso.bilevel.solvers._black_box import BlackBox
+from jaxcso.bilevel.solvers._solver import Solver
+from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver, solver_batches
+
+_CAPPED = (
+    "The inner solve reached its cap on steps before its tolerance, so argmin's derivatives here are NaN. "
+    "Raise the inner solver's steps, or loosen its tolerance."
+)
+
+
+def argmin(
+    problem: BilevelProblem,
+    inner: InnerSolver,
+    x: X,
+    key: chex.PRNGKey | None = None,
+    *,
+    steps: int | None = None,
+    solver: str | SolveFunction = "cg",
+    step_size: float | None = None,
+    tolerance: float | None = None,
+    preconditioner: Preconditioner | None = None,
+    damping: float = 0.0,
+    product_batches: int = 1,
+    y0: Y = None,
+) -> Y:
+    """The inner solution ``y*(x)``, with implicit derivatives, for use inside any JAX program.
+
+    Forward, reverse and higher derivatives all work, in x and in whatever the problem's functions close over, under
+    ``jit`` and ``vmap``. Each costs a linear solve, and none passes through the solver. Inside another problem's inner
+    loss, it gives three levels. ``outer_loss`` is not used.
+
+    **A derivative that cannot be trusted is NaN**: when the inner or the linear solve ends above its tolerance, or CG
+    meets non-positive curvature. y itself is returned as it stands, with a warning outside ``jit``. Without tolerances
+    nothing checks that the steps were enough.
+
+    Args:
+        problem: The problem.
+        inner: Any inner solver, as for :func:`aid`.
+        x: The outer variable.
+        key: The key of the batches, if the problem has ``sample_inner``. A :class:`Solver` or :class:`BlackBox` is
+            differentiated on its own batch, unless ``product_batches`` asks for more; a loop, on fresh ones.
+        steps: The most steps of each linear solve. This and the next six are as for :func:`aid`.
+        solver: ``"cg"``, ``"fixed_point"`` or a function.
+        step_size: For ``"fixed_point"``.
+        tolerance: Of the linear solves.
+        preconditioner: For the linear solves.
+        damping: Differentiate as if the Hessian were ``H + damping I``.
+        product_batches: How many batches each derivative averages over.
+        y0: The start, in place of ``inner_init(x)``. Pass an earlier solution for a warm start.
+
+    Example:
+        >>> def solution(x):
+        ...     return jaxcso.argmin(bilevel_problem, jaxcso.ProximalGradient(200, tolerance=1e-6), x, steps=3)
+        >>> [round(value, 3) for value in jnp.diag(jax.jit(jax.jacobian(solution))(jnp.ones(3))).tolist()]
+        [1.0, 0.5, 0.25]
+    """
+    check_solver(problem, inner, differentiated_by="argmin")
+    linear = LinearSolver.checked(solver, steps, step_size, tolerance, preconditioner)
+    damping = checks.positive("damping", damping, or_zero=True)
+    count = checks.count("product_batches", product_batches)
+    if key is None and problem.sample_inner is not None:
+        raise ValueError("key is None, but the problem has sample_inner. Pass a JAX key for its batches.")
+    floats, x_skeleton = split_parameters(x, "x")
+    start, y_skeleton = split_parameters(problem.inner_init(x_skeleton.fill(floats)) if y0 is None else y0, "y0")
+
+    def on_floats(key: chex.PRNGKey, x: X, x_skeleton: Skeleton, start: Y, y_skeleton: Skeleton) -> Y:
+        losses = Losses(problem, x_skeleton, y_skeleton)
+        oracle = BilevelOracle(jnp.int32(0), key, losses, inner, None, differences=False, shares_features=False)
+        solving = Stream.of(problem, solver_batches(inner)).fresh(jax.random.fold_in(key, 0))
+        products = Stream.of(problem, Batches("inner", count)).fresh(jax.random.fold_in(key, 1))
+        if problem.sample_inner is None or (count == 1 and isinstance(inner, Solver | BlackBox)):
+            products = solving.section(0, 1)
+        now = _guards.Situation("argmin", oracle, NamedBatches(), x, start, solving, solving)
+        for guard in [*_guards.IMPLICIT, *([_guards.sees_the_active_set] if count == 1 and solving.count > 1 else [])]:
+            guard(now)
+        _guards.warn_of_solver(inner, losses, x, start)
+        return _Root(oracle, linear, damping, products).differentiable(x, start, solving)
+
+    arguments = (jax.random.key(0) if key is None else checks.key(key), floats, x_skeleton, start, y_skeleton)
+    return y_skeleton.fill(mesh.with_automatic_axes(on_floats, *arguments))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Root:
+    """y as the root of g_y, or with a prox of y - T(x, y), in the notation of `_linear_system`."""
+
+    oracle: BilevelOracle
+    linear: LinearSolver
+    damping: chex.Numeric
+    batches: LazyStack
+
+    def differentiable(self, x: X, start: Y, solver_batches: LazyStack) -> Y:
+        losses = self.oracle.losses
+
+        def solve_plainly(x: X) -> tuple[Y, jax.Array | None, jax.Array | None]:
+            solution = self.oracle.solve(x, start, solver_batches)
+            if losses.problem.inner_prox is None:
+                return solution.y, solution.capped, None
+            return solution.y, solution.capped, prox_step(InnerProblem(losses, x), solution.y, self.batches.take(0))
+
+        solution, capped, a = without_derivative(solve_plainly, x)
+        if capped is not None and not is_traced(capped) and capped:
+            warnings.warn(_CAPPED, RuntimeWarning, stacklevel=5)
+
+        def condition(y: Y) -> Y:
+            inner, narrow = InnerProblem(losses, x), trees.cast_like(y, solution)
+            g_y = batching.mean(lambda batch: jax.grad(inner.objective(batch))(narrow), self.batches, 1)
+            g_y = add_scaled(g_y, self.damping, sub(y, trees.widen(solution)))
+            return g_y if a is None else sub(y, inner.proximal_step(y, g_y, a))
+
+        def invert(jacobian: Operator, b: Y) -> Y:
+            at = functools.partial(self._invert, x, solution, capped)
+            return jax.lax.custom_linear_solve(jacobian, b, lambda _, b: at(b, False), lambda _, b: at(b, True))
+
+        return trees.cast_like(jax.lax.custom_root(condition, trees.widen(solution), lambda _, y: y, invert), solution)
+
+    def _invert(self, x: X, y: Y, capped: jax.Array | None, b: Y, transposed: bool) -> Y:
+        """The product of b with the inverse of the condition's Jacobian in y, or with its transpose."""
+        solution = Solution(y, None, InnerProblem(self.oracle.losses, x, differentiable=True))
+        repeats = 1 if self.linear.step_size_at is None or self.linear.steps is None else self.linear.steps
+        count = self.batches.count
+        same_batches = LazyStack.computed(lambda index: self.batches.take(index % count), repeats * count)
+        system = LinearSystem(
+            self.oracle, solution, b, NamedBatches(hessian=same_batches, cross_term=self.batches), self.damping
+        )
+        if system.prox is not None and not transposed:
+            system = system.with_f_y(add_scaled(b, -system.prox.step, system.smooth_hessian(b)))
+        solved = self.linear.solve(system, solution, None, 0)
+        if system.prox is None:
+            result = solved.v
+        elif transposed:
+            result = system.adjoint(solved.v)
+        else:
+            result = add_scaled(b, 1 / system.prox.step, system.prox.in_y(solved.v))
+        failures = jax.tree.leaves([capped, solved.capped, solved.extras])
+        return scale(jnp.where(jnp.array(failures, bool).any(), jnp.nan, 1), result)

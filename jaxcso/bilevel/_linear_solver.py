@@ -1,0 +1,99 @@
+"""The linear solver that `aid` and `argmin` are given: its options, and its report."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from jaxcso._core import checks, trees
+from jaxcso.bilevel._inner_problem import Solution
+from jaxcso.bilevel._linear import Operator, conjugate_gradient, fixed_point
+from jaxcso.bilevel._linear_system import LinearSystem
+from jaxcso.bilevel._problem import X, Y
+
+SolveFunction: TypeAlias = Callable[[Operator, Y, Y], Y]
+Preconditioner: TypeAlias = Callable[[Y], Y] | Callable[[X, Y, Y], Y]
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearSolution:
+    v: Y
+    residual: jax.Array
+    capped: jax.Array | None  # None without a tolerance
+    extras: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearSolver:
+    solver: str | SolveFunction
+    steps: int | None
+    step_size_at: Callable[[Any], Any] | None
+    tolerance: float | None
+    preconditioner: Any
+
+    @classmethod
+    def checked(cls, solver: Any, steps: Any, step_size: Any, tolerance: Any, preconditioner: Any) -> "LinearSolver":
+        if callable(solver):
+            checks.function("solver", solver, "operator", "b", "start")
+            if preconditioner is not None:
+                raise ValueError("preconditioner was given, but solver is a function. Apply it inside that function.")
+        else:
+            checks.choice("solver", solver, ("cg", "fixed_point"))
+            if steps is None:
+                raise TypeError(f"steps is None with solver={solver!r}. Pass the most steps for the linear solve.")
+        if (step_size is not None) != (solver == "fixed_point"):
+            remedy = "Pass a positive number" if step_size is None else 'Leave it out, or pass solver="fixed_point"'
+            raise ValueError(
+                f"step_size is {checks.describe(step_size)} with solver={checks.describe(solver)}. {remedy}."
+            )
+        if not (callable(preconditioner) and checks.accepts(preconditioner, 1)):
+            checks.function("preconditioner", preconditioner, "x", "y", "v", optional=True)
+        return cls(
+            solver,
+            checks.optional_count("steps", steps),
+            None if step_size is None else checks.rate("step_size", step_size),
+            checks.optional_positive("tolerance", tolerance),
+            preconditioner,
+        )
+
+    @property
+    def name(self) -> str:
+        return self.solver if isinstance(self.solver, str) else "function"
+
+    def solve(self, system: LinearSystem, solution: Solution, start: Y | None, count: chex.Numeric) -> LinearSolution:
+        """`count` is the outer step, for a schedule."""
+        assert solution.problem is not None
+        losses, precondition = solution.problem.losses, self._precondition(solution)
+        goal = None if self.tolerance is None else self.tolerance * trees.norm(system.f_y)
+        if self.step_size_at is not None:
+            assert self.steps is not None
+            a = self.step_size_at(count)
+            solved = fixed_point(system.hessian, system.b, self.steps, a, start, goal=goal, precondition=precondition)
+            return LinearSolution(
+                solved.v, system.residual(solved.v), None if goal is None else solved.short_of_goal, {}
+            )
+        H = system.hessian(0)
+        if callable(self.solver):
+            v = self.solver(H, system.b, trees.zeros(system.b) if start is None else start)
+            v = losses.conform("solver", v, system.b)
+            residual = system.residual(v, H)
+            return LinearSolution(v, residual, None if self.tolerance is None else ~(residual <= self.tolerance), {})
+        assert self.steps is not None
+        # With a prox, b can be nothing but the rounding of f_y.
+        floor = 0.0 if system.prox is None else trees.epsilon(system.b) * trees.norm(system.f_y)
+        least = floor if goal is None else jnp.maximum(goal, floor)
+        solved = conjugate_gradient(H, system.b, self.steps, start, goal=least, precondition=precondition)
+        capped, extras = None if goal is None else solved.short_of_goal, {"negative_curvature": solved.indefinite}
+        return LinearSolution(solved.v, system.residual(solved.v, H), capped, extras)
+
+    def _precondition(self, solution: Solution) -> Operator | None:
+        if self.preconditioner is None:
+            return None
+        assert solution.problem is not None
+        losses = solution.problem.losses
+        point = losses.x_skeleton.fill(solution.problem.x), losses.y_skeleton.fill(solution.y)
+        point_if_wanted = () if checks.accepts(self.preconditioner, 1) else point
+        return lambda v: losses.conform("preconditioner", self.preconditioner(*point_if_wanted, v), v)

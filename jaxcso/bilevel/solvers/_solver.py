@@ -1,0 +1,42 @@
+"""A solver of the user's own, in JAX."""
+
+import dataclasses
+from collections.abc import Callable
+
+from jaxcso._core import checks
+from jaxcso.bilevel._losses import Losses
+from jaxcso.bilevel._problem import Batch, X, Y
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Solver:
+    """Solves the inner problem with any JAX code: a closed form, optimistix, or a model that is already trained.
+
+    The implicit methods differentiate ``inner_loss``, and never the solver, so the two must describe the same problem.
+    ``info.inner_residual`` shows whether they do. :func:`itd` differentiates the solver itself.
+
+    Attributes:
+        solve: ``solve(x, y0, batch) -> y``, which is traced. y has the structure and shapes of y0. The batch is one
+            draw of ``sample_inner``, or ``None``.
+        warm_start: Whether y0 is the last step's solution, in place of ``inner_init(x)``.
+
+    Example:
+        >>> inner = jaxcso.Solver(lambda x, y0, batch: x / jnp.array([1.0, 2.0, 4.0]))
+        >>> estimator = jaxcso.aid(bilevel_problem, inner, steps=3)
+        >>> gradient, _, _ = estimator.estimate(jax.random.key(0), jnp.ones(3), estimator.init(jnp.ones(3)))
+        >>> [round(value, 4) for value in gradient.tolist()]
+        [1.0, 0.25, 0.0625]
+    """
+
+    solve: Callable[[X, Y, Batch], Y]
+    _: dataclasses.KW_ONLY
+    warm_start: bool = False
+
+    def __post_init__(self) -> None:
+        checks.function("solve", self.solve, "x", "y0", "batch")
+
+
+def solve_traced(solver: Solver, losses: Losses, x: X, y0: Y, batch: Batch) -> Y:
+    return losses.conform(
+        "Solver's solve", solver.solve(losses.x_skeleton.fill(x), losses.y_skeleton.fill(y0), batch), y0
+    )

@@ -1,0 +1,206 @@
+"""Hypergradients through penalties and constraints, against differences of exact solves."""
+
+import dataclasses
+import functools
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import strategies
+
+import jaxcso
+from jaxcso import ProximalGradient, prox
+from tests.bilevel.regressions import GRAM, REGRESSIONS, VALIDATION, VALIDATION_TARGETS
+from tests.support import KEY, assert_close, assert_mean, descent, estimate, gradients, quadratic, settled
+
+TIGHT, STEP = ProximalGradient(3000, tolerance=1e-12), 1 / np.linalg.eigvalsh(GRAM).max()
+ONES = np.ones(3)
+
+
+def on_host(case):
+    return jaxcso.BlackBox(lambda x, y0, batch: case.solve(x))
+
+
+METHODS = {
+    "aid": lambda case: jaxcso.aid(case.problem, TIGHT, steps=20),
+    "aid on the host": lambda case: jaxcso.aid(case.problem, on_host(case), steps=20, tolerance=1e-10),
+    "itd": lambda case: jaxcso.itd(case.problem, ProximalGradient(800)),
+    "itd, fixed step": lambda case: jaxcso.itd(
+        case.problem, ProximalGradient(1500, step_size=STEP, accelerated=False), truncate=1400, checkpoint=True
+    ),
+    "aid, differences": lambda case: jaxcso.aid(case.problem, TIGHT, steps=20, hessian="finite_difference"),
+    "aid, fixed point": lambda case: jaxcso.aid(case.problem, TIGHT, solver="fixed_point", steps=2000, step_size=STEP),
+    "stocbio": lambda case: jaxcso.stocbio(case.problem, TIGHT, steps=2000, step_size=STEP),
+    "amigo": lambda case: jaxcso.amigo(case.problem, TIGHT, steps=2000, step_size=STEP),
+}
+CASES = [
+    pytest.param(
+        name, method, marks=() if method == "aid" or (name, number < 3) == ("lasso", True) else pytest.mark.slow
+    )
+    for name in REGRESSIONS
+    for number, method in enumerate(METHODS)
+]
+
+
+@pytest.mark.parametrize(("name", "method"), CASES)
+def test_the_hypergradient_is_that_of_an_exact_solve(name, method, float64):
+    case = REGRESSIONS[name]
+    x, y = np.array(case.x), case.solve(np.array(case.x))
+    is_held = np.isin(y, [0, *x]) | np.isclose(np.linalg.norm(y), x[0])
+    assert is_held.any()
+    gradient, state, info = estimate(METHODS[method](case), x)
+    np.testing.assert_allclose(gradient, case.hypergradient(), rtol=1e-6, atol=1e-7)
+    assert_close((state.y, info.inner_residual), (y, 0), 1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REGRESSIONS)
+def test_float32_with_steps_to_spare(name):
+    case = REGRESSIONS[name]
+    gradient, _, info = estimate(jaxcso.aid(case.problem, ProximalGradient(2000), steps=200), np.array(case.x))
+    assert_close(
+        (gradient, info.linear_residual, info.extras["negative_curvature"]), (case.hypergradient(), 0, 0), 5e-4
+    )
+
+
+def test_the_lassos_closed_form_through_every_other_method(float64):
+    case = REGRESSIONS["lasso"]
+    x, y = np.array(case.x), case.solve(case.x)
+    free, f_y = y != 0, 2 * VALIDATION.T @ (VALIDATION @ y - VALIDATION_TARGETS) / len(VALIDATION)
+    f_y[0] += 0.1 * x[0]
+    expected = 0.1 * y[0] - f_y[free] @ np.linalg.solve(GRAM[np.ix_(free, free)], np.sign(y[free]))
+    for method in (jaxcso.pzobo, jaxcso.hozog):  # one direction on the sphere is exact for a scalar
+        estimator = method(case.problem, TIGHT, distribution="sphere", central=True, smoothing=1e-4)
+        assert_close(estimate(estimator, x)[0], expected, 1e-6)
+    estimators = {"direct": jaxcso.direct(case.problem, TIGHT)}
+    report = jaxcso.diagnose(case.problem, x, estimators, key=KEY, repeats=10)
+    assert_close(
+        (report.reference_norm.value, report.estimators["direct"].bias.value),
+        (abs(expected), abs(expected - 0.1 * y[0])),
+        1e-6,
+    )
+    assert not report.warnings
+
+
+@pytest.mark.parametrize(
+    ("projection", "expected"),
+    [
+        (functools.partial(optax.projections.projection_box, lower=-1, upper=0.4), [0, 0, 0.0625]),
+        (optax.projections.projection_linf_ball, [0, 0.25, 0.0625]),
+        (lambda y: jnp.minimum(y, 0.1), [0, 0, 0]),
+    ],
+)
+def test_a_function_of_y_alone_is_a_projection(projection, expected):
+    estimator = jaxcso.aid(quadratic(inner_prox=projection), ProximalGradient(100), steps=3)
+    assert_close(estimate(estimator, np.array([2.0, 1.0, 1.0]))[0], np.array(expected))
+
+
+def test_a_vertex_of_the_simplex_has_no_gradient_and_no_doubt():
+    problem = quadratic(inner_prox=optax.projections.projection_simplex)
+    estimator, x = jaxcso.aid(problem, ProximalGradient(100), steps=50, tolerance=1e-5), np.array([5.0, 1.0, 1.0])
+    result = jaxcso.run(estimator, optax.sgd(1.0), x, key=KEY, steps=1)
+    assert_close(result.params, x)
+
+
+def test_the_residual_is_the_gradient_mapping():
+    problem = quadratic(inner_prox=lambda x, y, step: prox.l1(y, 0.5 * step))
+    _, state, info = estimate(jaxcso.direct(problem, ProximalGradient(1, step_size=0.1)), np.array([1.0, 1.0, 0.2]))
+    assert_close((state.y, info.inner_residual), (np.array([0.05, 0.05, 0]), np.hypot(0.45, 0.4)))
+
+
+@pytest.mark.parametrize(("size", "step_size"), [(1e-6, None), (1e6, None), (1.0, 1e-3)])
+def test_backtracking_needs_no_scale_and_momentum_helps(size, step_size):
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(20, 20)))[0]
+    hessian = size * rotation * np.geomspace(1, 1000, 20) @ rotation.T
+    problem = quadratic(inner_loss=lambda x, y, batch: (y - x) @ hessian @ (y - x) / 2)
+
+    def error(accelerated):
+        solver = ProximalGradient(400, accelerated=accelerated, step_size=step_size)
+        return jnp.abs(jaxcso.solve_inner(problem, solver, jnp.ones(20), KEY) - 1).max()
+
+    assert error(True) < 1e-3 < 0.01 < error(False) < 1
+
+
+def test_stochastic_proximal_steps_under_itd_and_a_warning_under_aid():
+    problem = quadratic(
+        inner_loss=lambda x, y, noise: quadratic().inner_loss(x + noise, y, None),
+        outer_loss=lambda x, y, batch: y.sum(),
+        inner_prox=lambda x, y, step: prox.l1(y, 0.5 * step),
+        sample_inner=lambda key: jax.random.uniform(key, (3,), minval=-0.1, maxval=0.1),
+    )
+    inner, x = ProximalGradient(100, step_size=0.2, accelerated=False), np.array([1.0, 1.0, 0.2])
+    assert_mean(gradients(jaxcso.itd(problem, inner), x, 10), [1, 0.5, 0], resolves=1e-3)
+    with pytest.warns(RuntimeWarning, match="one batch.*product_batches"):
+        jaxcso.aid(problem, inner, steps=3).init(x)
+
+
+def test_a_warm_start_carries_y():
+    estimator = jaxcso.direct(quadratic(), ProximalGradient(1, step_size=0.2, warm_start=True))
+    assert_close(settled(estimator, ONES, steps=2)[1].y, 0.4 - 0.04 * np.array([1, 2, 4]))
+
+
+PENALTIES = {
+    "l1": (prox.l1, lambda z: np.abs(z).sum()),
+    "elastic": (functools.partial(prox.elastic_net, l1_ratio=0.3), lambda z: np.sum(0.3 * np.abs(z) + 0.35 * z**2)),
+    "leaf": (prox.group_l2, np.linalg.norm),
+    "rows": (functools.partial(prox.group_l2, axis=1), lambda z: np.linalg.norm(z, axis=1).sum()),
+    "labels": (
+        functools.partial(prox.group_l2, groups=[1, 0, 1]),
+        lambda z: np.linalg.norm(z[::2]) + np.linalg.norm(z[1]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+@hypothesis.given(strategies.integers(0, 2**16), strategies.floats(0, 3, width=32, allow_subnormal=False))
+def test_no_nearby_point_is_better_than_the_prox(name, seed, weight):
+    (operator, penalty), random = PENALTIES[name], np.random.default_rng(seed)
+    y = random.normal(size=(3, 2))
+    best = np.asarray(operator(y, weight), float)
+    values = [
+        weight * penalty(z) + np.sum((z - y) ** 2) / 2 for z in (best, *best + 0.02 * random.normal(size=(200, 3, 2)))
+    ]
+    assert np.argmin(values) == 0
+
+
+@pytest.mark.parametrize("operator", [prox.l1, prox.elastic_net, prox.group_l2])
+def test_trees_of_weights_zero_weights_and_other_leaves(operator):
+    def apply(y):
+        result = operator({**y, "n": 3, "half": jnp.ones(2, jnp.bfloat16)}, {"w": 1.0, "b": 0.0, "n": 1.0, "half": 0.1})
+        assert (result["n"], result["half"].dtype) == (3, jnp.bfloat16)
+        return result["w"].sum() + result["b"]
+
+    assert_close(jax.grad(apply)({"w": jnp.zeros(2), "b": 0.0}), {"w": np.zeros(2), "b": 1})
+    assert np.isnan(jax.jit(operator)(ONES, -1.0)).all()
+    assert np.isnan(operator(ONES * np.nan, 1.0)).all()
+
+
+LASSO = REGRESSIONS["lasso"].problem
+MISTAKES = {
+    "InnerLoop, which cannot apply inner_prox.*ProximalGradient": lambda: jaxcso.aid(LASSO, descent(), steps=1),
+    "soba would ignore": lambda: jaxcso.soba(LASSO, step_size=0.1),
+    "saba would ignore": lambda: jaxcso.saba(LASSO, ONES, ONES, step_size=0.1),
+    "darts would ignore": lambda: jaxcso.darts(LASSO, step_size=0.1),
+    "bome would ignore": lambda: jaxcso.bome(LASSO, TIGHT, step_size=0.1),
+    "f2sa would ignore": lambda: jaxcso.f2sa(LASSO, descent(), penalty=10),
+    r"inner_prox is called as inner_prox\(x, y, step\)": lambda: quadratic(inner_prox=prox.l1),
+    r"inner_prox is called as inner_prox\(y\)": lambda: quadratic(inner_prox=optax.projections.projection_box),
+    r"inner_prox must return y .*\(6,\), but returned \(\)": lambda: estimate(
+        jaxcso.direct(dataclasses.replace(LASSO, inner_prox=lambda x, y, step: y[0]), TIGHT), ONES
+    ),
+    "weight has the entry -1": lambda: prox.l1(ONES, -1.0),
+    r"weight has shape \(3, 1\)": lambda: prox.l1(ONES, ONES[:, None]),
+    r"weight has shape \(3,\), where \(\)": lambda: prox.group_l2(ONES, ONES),
+    "weight has the structure": lambda: prox.l1({"w": ONES}, {"v": 1.0}),
+    r"groups is .*\(2,\)": lambda: prox.group_l2(ONES, 1.0, groups=[0, 1]),
+    "l1_ratio must be": lambda: prox.elastic_net(ONES, 1.0, l1_ratio=2),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistake(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MISTAKES[message]()
