@@ -163,6 +163,11 @@ def warn_of_solver(solver: InnerSolver | None, losses: Losses, x: X, y: Y) -> No
             "constraint, so it can stop at a point that is not the solution. "
             "State the set as inner_prox and solve with jaxcso.ProximalGradient, or project after optax.sgd."
         )
+    if optimizer.holds(optax.contrib.ScheduleFreeState):
+        _warn(
+            "The inner optimizer is schedule-free, and y is its training point, not the average at which it is meant "
+            "to be evaluated. Run it until the two agree, or pass an optimizer with a decaying rate."
+        )
     if counters := optimizer.advanced_counters():
         _warn(
             f"The inner optimizer would advance {', '.join(counters)}, but an integer passes through unchanged. "

@@ -11,7 +11,7 @@ import optax
 
 from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
-from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains
+from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains, updates_of
 from jaxcso._core.partition import is_array, is_float, is_key, is_traced
 from jaxcso._core.trees import scale
 from jaxcso.bilevel._losses import Losses
@@ -178,4 +178,4 @@ def _updates(optimizer: optax.GradientTransformation, gradient: Y, y: Y, state: 
 
     state = optimizer.init(y) if state is None else state
     extras = {"value": objective(y), "grad": gradient, "value_fn": objective}
-    return optax.with_extra_args_support(optimizer).update(gradient, state, y, **extras)[0]
+    return updates_of(optimizer, gradient, state, y, **extras)[0]

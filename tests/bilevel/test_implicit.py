@@ -139,3 +139,29 @@ def test_a_difference_too_wide_for_the_loss_shows_in_the_residual():
         lambda x, y, batch: (jnp.cosh(1e3 * y) - 1e3 * x * y) * 1e-6, lambda x, y, batch: 1e3 * y, lambda x: 0.0
     )
     assert estimate(jaxcso.aid(problem, descent(), steps=1, hessian="finite_difference"), 1.0)[2].linear_residual > 0.5
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.MultiSteps(optax.sgd(0.2), 2),
+        optax.contrib.sam(optax.sgd(0.2), optax.sgd(0.01)),
+        optax.chain(optax.add_noise(1e-12, 0.0, key=jax.random.key(1)), optax.sgd(0.2)),
+        optax.contrib.sophia(optax.cosine_decay_schedule(0.05, 400), b1=0.5, weight_decay=0.0, update_interval=1),
+    ],
+    ids=["multi-steps", "sam", "noisy", "sophia"],
+)
+def test_unusual_inner_optimizers(optimizer):
+    assert_close(
+        estimate(jaxcso.aid(quadratic(), jaxcso.InnerLoop(optimizer, 400), steps=3), ONES)[0], HYPERGRADIENT, 1e-3
+    )
+
+
+def test_a_schedule_free_inner_optimizer_warns_that_y_is_its_training_point():
+    optimizer = optax.contrib.schedule_free_sgd(0.2)
+    y, state = jnp.zeros(3), optimizer.init(jnp.zeros(3))
+    for _ in range(5):
+        updates, state = optimizer.update(CURVATURE * y - 1, state, y)
+        y += updates
+    with pytest.warns(RuntimeWarning, match="schedule-free"):
+        assert_close(estimate(jaxcso.direct(quadratic(), jaxcso.InnerLoop(optimizer, 5)), ONES)[1].y, y)
