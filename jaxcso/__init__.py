@@ -4,9 +4,11 @@ A problem says what to minimise, an estimator gives a gradient for it, and any o
 """
 
 from jaxcso import extend, problems, prox, recipes
+from jaxcso._backend.hardware import assume_device_memory
 from jaxcso._backend.samplers import deterministic
 from jaxcso._core.protocol import Estimator, Info
 from jaxcso.bilevel._argmin import argmin
+from jaxcso.bilevel._indexed import Indexed, epochs
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.bilevel._solve_inner import solve_inner
 from jaxcso.bilevel.methods._aid import aid
@@ -18,6 +20,7 @@ from jaxcso.bilevel.methods._f2sa import f2sa
 from jaxcso.bilevel.methods._hozog import hozog
 from jaxcso.bilevel.methods._itd import itd
 from jaxcso.bilevel.methods._pzobo import pzobo
+from jaxcso.bilevel.methods._rtho import rtho
 from jaxcso.bilevel.methods._saba import saba
 from jaxcso.bilevel.methods._soba import soba
 from jaxcso.bilevel.methods._stocbio import stocbio
@@ -36,6 +39,7 @@ from jaxcso.cso.methods._sox import sox
 from jaxcso.cso.methods._spider import spider
 from jaxcso.diagnostics._diagnose import diagnose
 from jaxcso.diagnostics._diagnosis import Diagnosis
+from jaxcso.diagnostics._memory import memory_needed
 from jaxcso.diagnostics._stationarity import moreau_stationarity
 from jaxcso.running._result import Interrupted, Result
 from jaxcso.running._run import run
@@ -50,6 +54,7 @@ __all__ = [
     "CSOProblem",
     "Diagnosis",
     "Estimator",
+    "Indexed",
     "Info",
     "InnerLoop",
     "Interrupted",
@@ -61,6 +66,7 @@ __all__ = [
     "argmin",
     "as_loss",
     "as_transform",
+    "assume_device_memory",
     "bome",
     "bsgd",
     "bspiderboost",
@@ -68,11 +74,13 @@ __all__ = [
     "deterministic",
     "diagnose",
     "direct",
+    "epochs",
     "extend",
     "f2sa",
     "hozog",
     "itd",
     "jackknife",
+    "memory_needed",
     "mlmc",
     "moreau_stationarity",
     "msvr",
@@ -82,6 +90,7 @@ __all__ = [
     "prox",
     "pzobo",
     "recipes",
+    "rtho",
     "run",
     "saa",
     "saba",

@@ -1,15 +1,21 @@
 """Sizes of blocks and chunks for each backend, and the refusal of what cannot fit."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
 import os
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
+from jaxcso._core import checks
+
 _MB = 2**20
+_assumed_memory: contextvars.ContextVar[float | None] = contextvars.ContextVar("assumed_memory", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +40,26 @@ def limits() -> Limits:
     return _CPU if platform() == "cpu" else _ACCELERATOR
 
 
+@contextlib.contextmanager
+def assume_device_memory(size: float) -> Iterator[None]:
+    """Inside this context, jaxcso's memory checks take one device to hold ``size`` bytes.
+
+    Use it to trace or export a program for a larger machine, or to find out here whether a smaller one would refuse it.
+
+    Example:
+        >>> with jaxcso.assume_device_memory(80 * 2**30):
+        ...     state = jaxcso.itd(bilevel_problem, jaxcso.InnerLoop(optax.sgd(0.2), 100)).init(jnp.ones(3))
+    """
+    token = _assumed_memory.set(size if size == math.inf else checks.positive("size", size))
+    try:
+        yield
+    finally:
+        _assumed_memory.reset(token)
+
+
 def device_memory() -> float:
     """The bytes that one device can hold, or infinity where the system does not say."""
-    return _memory_of(_default_device())
+    return _assumed_memory.get() or _memory_of(_default_device())
 
 
 def _default_device() -> Any:

@@ -55,8 +55,14 @@ class Traced:
         values = [output.aval for operation in self.operations() for output in operation.equation.outvars]
         return max(1, trees.size_in_bytes(values), trees.size_in_bytes(self.shapes))
 
+    def equations(self) -> Iterator[Any]:
+        """Every equation, those inside calls, loops and branches included."""
+        return _equations(self.closed.jaxpr)
+
     def calls_host(self) -> bool:
-        return any("callback" in name or name == "debug_print" for name in _primitives(self.closed.jaxpr))
+        return any(
+            "callback" in name or name == "debug_print" for name in (each.primitive.name for each in self.equations())
+        )
 
     def has_varying_kernel(self) -> bool:
         """Whether `vmap` would turn a convolution into a grouped one."""
@@ -109,11 +115,11 @@ def _fixed_inputs(equation: Any, body: Any) -> slice:
     return slice(1, None) if name == "cond" else slice(0)
 
 
-def _primitives(jaxpr: Any) -> Iterator[str]:
+def _equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        yield equation.primitive.name
+        yield equation
         for body in core.jaxprs_in_params(equation.params):
-            yield from _primitives(body)
+            yield from _equations(body)
 
 
 def unfused(function: Callable[[Tree], Tree], argument: Tree) -> Tree:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import jax
 import numpy as np
@@ -44,6 +44,13 @@ class Info:
 @dataclasses.dataclass(frozen=True)
 class EmptyState:
     """The state of an estimator that carries nothing."""
+
+
+@runtime_checkable
+class Restarting(Protocol):
+    """A state that may restart now and then, and can bring its restarts forward by a share of their period."""
+
+    def staggered(self, share: jax.Array) -> Any: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

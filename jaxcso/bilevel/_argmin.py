@@ -16,7 +16,7 @@ from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, is_traced, split_parameters
 from jaxcso._core.trees import add_scaled, scale
 from jaxcso.bilevel import _guards
-from jaxcso.bilevel._batches import Batches, NamedBatches, Stream
+from jaxcso.bilevel._batches import Batches, NamedBatches, Stream, start_key
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._linear import Operator
 from jaxcso.bilevel._linear_solver import LinearSolver, Preconditioner, SolveFunction
@@ -84,10 +84,10 @@ def argmin(
     linear = LinearSolver.checked(solver, steps, step_size, tolerance, preconditioner)
     damping = checks.positive("damping", damping, or_zero=True)
     count = checks.count("product_batches", product_batches)
-    if key is None and problem.sample_inner is not None:
-        raise ValueError("key is None, but the problem has sample_inner. Pass a JAX key for its batches.")
-    floats, x_skeleton = split_parameters(x, "x")
-    start, y_skeleton = split_parameters(problem.inner_init(x_skeleton.fill(floats)) if y0 is None else y0, "y0")
+    if key is None and (problem.sample_inner is not None or (problem.sample_init is not None and y0 is None)):
+        raise ValueError("key is None, but the problem has sample_inner or sample_init. Pass a JAX key for its draws.")
+    key, (floats, x_skeleton) = jax.random.key(0) if key is None else checks.key(key), split_parameters(x, "x")
+    given, start = Losses.at(problem, floats, x_skeleton, start_key(jax.random.fold_in(key, 0)), y0)
 
     def on_floats(key: chex.PRNGKey, x: X, x_skeleton: Skeleton, start: Y, y_skeleton: Skeleton) -> Y:
         losses = Losses(problem, x_skeleton, y_skeleton)
@@ -102,8 +102,7 @@ def argmin(
         _guards.warn_of_solver(inner, losses, x, start)
         return _Root(oracle, linear, damping, products).differentiable(x, start, solving)
 
-    arguments = (jax.random.key(0) if key is None else checks.key(key), floats, x_skeleton, start, y_skeleton)
-    return y_skeleton.fill(mesh.with_automatic_axes(on_floats, *arguments))
+    return given.y_skeleton.fill(mesh.with_automatic_axes(on_floats, key, floats, x_skeleton, start, given.y_skeleton))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,15 +1,20 @@
 """The batches of a step, by name."""
 
 import dataclasses
+import functools
 import types
 from typing import Any, TypeAlias
 
 import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import Draws, LazyStack
 from jaxcso._core import checks
-from jaxcso.bilevel._problem import BilevelProblem
+from jaxcso.bilevel._indexed import Indexed
+from jaxcso.bilevel._problem import Batch, BilevelProblem
 
 NamedBatches: TypeAlias = types.SimpleNamespace
 
@@ -55,14 +60,43 @@ class Stream:
     def samples(self) -> int:
         return 0 if self.sampler is None else self.count
 
-    def draw(self, key: chex.PRNGKey) -> Draws | None:
+    @property
+    def is_indexed(self) -> bool:
+        return isinstance(self.sampler, Indexed)
+
+    def draw(self, key: chex.PRNGKey) -> Draws | jax.Array | None:
+        """An indexed sampler's batches wait for the state, so its draw is only the seed of a sequence."""
+        if self.is_indexed:
+            return jax.random.bits(key, (2,), jnp.uint32)
         return None if self.sampler is None else batching.draw_many(self.sampler, key, self.count)
 
     def fresh(self, key: chex.PRNGKey) -> LazyStack:
         return self.read(self.draw(key))
 
-    def read(self, draws: Draws | None) -> LazyStack:
+    def read(self, draws: Draws | jax.Array | None, age: chex.Numeric = 0) -> LazyStack:
+        """`age` is the number of outer steps that an indexed sequence has served."""
         if draws is None:
             return LazyStack.given(None, self.count)
-        batches = LazyStack.drawn(self.sampler, draws, self.count)
+        if isinstance(draws, Draws):
+            batches = LazyStack.drawn(self.sampler, draws, self.count)
+        else:
+            sample = functools.partial(self.sampler.sample, jax.random.wrap_key_data(draws, impl="threefry2x32"))
+            batches = LazyStack.computed(lambda i: sample(jnp.asarray(age * self.count + i, jnp.int32)), self.count)
         return LazyStack.computed(lambda index: mesh.shard_rows(batches.take(index)), self.count)
+
+
+def start_key(first_stream_key: chex.PRNGKey) -> chex.PRNGKey:
+    """The key of `sample_init`. No batch has this number."""
+    return jax.random.fold_in(first_stream_key, np.uint32(2**32 - 1))
+
+
+def by_key_alone(sampler: Any) -> Any:
+    """Any sampler as a function of a key, to look at typical batches."""
+    if not isinstance(sampler, Indexed):
+        return sampler
+
+    def sample(key: chex.PRNGKey) -> Batch:
+        sequence_key, step_key = jax.random.split(key)
+        return sampler.sample(sequence_key, jax.random.randint(step_key, (), 0, 64, jnp.int32))
+
+    return sample

@@ -9,35 +9,21 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxcso._backend.batching import Draws
 from jaxcso._backend.building import build_estimator
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import Doubts, Estimate, Estimator, Info, merge_extras
 from jaxcso.bilevel import _guards
-from jaxcso.bilevel._batches import Batches, NamedBatches, Stream
+from jaxcso.bilevel._batches import Batches, NamedBatches, Stream, start_key
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses, Outer
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
 from jaxcso.bilevel._review import Assumptions, Review
+from jaxcso.bilevel._state import BilevelState
+from jaxcso.bilevel._warm_start import WarmStart
+from jaxcso.bilevel.solvers._inner_loop import InnerLoop, inner_optimizer
 from jaxcso.bilevel.solvers._solving import InnerSolver, solver_batches, solver_settings
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class BilevelState:
-    """The field names are in the checkpoint format."""
-
-    step: jax.Array
-    y_floats: Y
-    y_rest: Skeleton
-    memory: Tree  # what else the method carries
-
-    @property
-    def y(self) -> Y:
-        """The inner solution of the latest step."""
-        return self.y_rest.fill(self.y_floats)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -71,7 +57,7 @@ class Step:
 
 
 StepRule: TypeAlias = Callable[[BilevelOracle, NamedBatches, X, Y, Any], Step]
-Drawn: TypeAlias = tuple[list[Draws | None], chex.PRNGKey]
+Drawn: TypeAlias = tuple[dict[str, Any], chex.PRNGKey | None, chex.PRNGKey]  # batches, the start's key, the method's
 
 
 def build_method(
@@ -83,72 +69,112 @@ def build_method(
     batches: Mapping[str, Batches] | None = None,
     settings: Mapping[str, Any] | None = None,
     guards: Sequence[_guards.Guard] = (),
-    init_memory: Callable[[X, Y], Tree] | None = None,
+    init_memory: Callable[[BilevelOracle, X, Y], Tree] | None = None,
+    optimizer: Any = None,
     warm_start: bool = False,
     stateful: bool = False,
     differences: bool = False,
     shares_features: bool = False,
+    follows_start: bool = False,
     assumes: Assumptions | None = None,
     deterministic: bool = False,
     handles_prox: bool = False,
 ) -> Estimator:
-    """Every method has two streams of batches, `solve` or `inner`, then `outer`. Their order fixes their draws.
+    """An estimator from a method's step. `bilevel_estimator` describes the arguments that it has too.
 
-    A run is reviewed against `assumes`. `deterministic` says that, without samplers, the estimate is the gradient of
-    the reported value.
+    Every method has two streams of batches, `solve` or `inner`, then `outer`. Their order fixes their draws.
+
+    Args:
+        optimizer: That of `oracle.descend`, for a method without a solver.
+        shares_features: Whether `oracle.solve` keeps the features for products at its solution.
+        follows_start: Whether a warm-started run begins in its first step, and not in `init`, so that the method can
+            differentiate the start.
+        assumes: What a run is reviewed against.
+        deterministic: Whether, without samplers, the estimate is the gradient of the reported value.
+        handles_prox: Whether the method is right with an `inner_prox`.
     """
     if not handles_prox:
         _guards.refuse_prox(name, problem)
     first = {"inner": Batches("inner")} if solver is None else {"solve": solver_batches(solver)}
     wanted = {**first, "outer": Batches("outer"), **(batches or {})}
-    streams = [Stream.of(problem, each) for each in wanted.values()]
-    samples = float(sum(stream.samples for stream in streams))
+    streams = {label: Stream.of(problem, each) for label, each in wanted.items()}
+    samples = float(sum(stream.samples for stream in streams.values()))
+    settings = {**(settings or {}), **({} if solver is None else solver_settings(solver))}
+    if optimizer is not None:
+        solver = InnerLoop(optimizer, 1, warm_start=True, carry_state=True)
+    loop = solver if isinstance(solver, InnerLoop) else None
+    restart_every = None if loop is None else loop.restart_every
     warm_start = warm_start or solver is None or solver.warm_start
+    can_start_anew = follows_start or restart_every is not None or problem.sample_init is not None
+    lasting = [label for label, stream in streams.items() if stream.is_indexed and (warm_start or label == "outer")]
     guards = [*([_guards.resolves_inner_loss] if differences else []), *guards, _guards.drops_nothing]
+
+    def precise(tree: Tree) -> Tree:
+        return trees.widen(tree) if differences else tree
 
     def draw(key: chex.PRNGKey) -> Drawn:
         *keys, method_key = jax.random.split(key, len(streams) + 1)
-        return [stream.draw(key) for stream, key in zip(streams, keys, strict=True)], method_key
+        draws = {label: stream.draw(key) for (label, stream), key in zip(streams.items(), keys, strict=True)}
+        return draws, None if problem.sample_init is None else start_key(keys[0]), method_key
 
-    def prepare(drawn: Drawn, x: X, skeleton: Skeleton, state: BilevelState) -> _guards.Situation:
-        draws, key = drawn
-        x = trees.widen(x) if differences else x
-        losses, y = Losses.at(problem, x, skeleton)
-        warm_y = state.y_floats if warm_start else None
-        y = y if warm_y is None else warm_y
-        oracle = BilevelOracle(state.step, key, losses, solver, warm_y, differences, shares_features)
-        stacks = [stream.read(each) for stream, each in zip(streams, draws, strict=True)]
-        named = {
-            label: stack.take(0) if each.count is None else stack
-            for (label, each), stack in zip(wanted.items(), stacks, strict=True)
-        }
-        y = trees.widen(y) if differences else y
-        return _guards.Situation(name, oracle, NamedBatches(**named), x, y, stacks[0], stacks[1])
+    def prepare(drawn: Drawn, x: X, skeleton: Skeleton, state: BilevelState) -> tuple[_guards.Situation, BilevelState]:
+        """What the method faces, and the state with the seeds and the memory that hold in this step."""
+        (draws, init_key, key), x, age = drawn, precise(x), state.age(restart_every)
+        losses, y = Losses.at(problem, x, skeleton, init_key)
+        warm = WarmStart(state.y_floats, state.optimizer_state, age == 0 if can_start_anew else None)
+        oracle = BilevelOracle(
+            state.step, key, losses, solver, warm if warm_start else None, differences, shares_features
+        )
+        y = oracle.start(x) if warm_start else precise(y)
+
+        ages = {label: state.step if label == "outer" else age for label in lasting}
+        seeds = {label: jnp.where(ages[label] == 0, draws[label], seed) for label, seed in (state.seeds or {}).items()}
+        stacks = {label: stream.read((draws | seeds)[label], ages.get(label, 0)) for label, stream in streams.items()}
+        named = {label: stack.take(0) if wanted[label].count is None else stack for label, stack in stacks.items()}
+
+        memory = state.memory
+        if init_memory is not None and warm_start:
+            memory = warm.unless_new(memory, lambda: jax.tree.map(strongly_typed, init_memory(oracle, x, y)))
+        now = _guards.Situation(name, oracle, NamedBatches(**named), x, y, *list(stacks.values())[:2])
+        return now, dataclasses.replace(state, seeds=seeds or None, memory=memory)
 
     def init(x: X, skeleton: Skeleton) -> BilevelState:
         losses, y = Losses.at(problem, x, skeleton)
-        state = BilevelState(jnp.zeros((), jnp.int32), y, losses.y_skeleton, None)
+        oracle = BilevelOracle(jnp.int32(0), jax.random.key(0), losses, solver, None, differences, shares_features)
+        memory = None if init_memory is None else init_memory(oracle, precise(x), precise(y))
+        carried = inner_optimizer(loop, losses, precise(x)).init(precise(y)) if loop and loop.carry_state else None
+        state = BilevelState(
+            jnp.zeros((), jnp.int32),
+            y,
+            losses.y_skeleton,
+            *jax.tree.map(strongly_typed, (memory, carried)),
+            seeds={label: jnp.zeros(2, jnp.uint32) for label in lasting} or None,
+            head_start=None if restart_every is None else jnp.zeros((), jnp.float32),
+        )
 
         def check(x: X, key: chex.PRNGKey) -> None:
-            situation = prepare(draw(key), x, skeleton, state)
+            now, _ = prepare(draw(key), x, skeleton, state)
             for guard in guards:
-                guard(situation)
+                guard(now)
 
         jax.eval_shape(check, x, jax.random.key(0))
-        if init_memory is None:
-            return state
-        memory = init_memory(*(trees.widen((x, y)) if differences else (x, y)))
-        return dataclasses.replace(state, memory=jax.tree.map(strongly_typed, memory))
+        return state
 
     def apply(drawn: Drawn, x: X, skeleton: Skeleton, state: BilevelState) -> Estimate:
         with full_precision() if differences else contextlib.nullcontext():
-            now = prepare(drawn, x, skeleton, state)
+            now, state = prepare(drawn, x, skeleton, state)
             made = step(now.oracle, now.batch, now.x, now.y, state.memory)
-            _check_step(made, now, state.memory)
+            _check_step(made, now, state)
             solution = made.y if isinstance(made.y, Solution) else _measured(now, made.y)
             outer = made.outer or Outer(*now.oracle.losses.outer(now.x, solution.y, now.outer_batch))
-        y_skeleton = dataclasses.replace(state.y_rest, arrays=now.oracle.losses.y_skeleton.arrays)
-        y, memory = trees.cast_like(solution.y, state.y_floats), trees.keep_dtypes(made.memory, state.memory)
+        state = dataclasses.replace(
+            state,
+            step=state.step + 1,
+            y_floats=trees.cast_like(solution.y, state.y_floats),
+            y_rest=dataclasses.replace(state.y_rest, arrays=now.oracle.losses.y_skeleton.arrays),
+            memory=trees.keep_dtypes(made.memory, state.memory),
+            optimizer_state=trees.keep_dtypes(solution.optimizer_state, state.optimizer_state),
+        )
         info = Info(
             outer.value,
             samples,
@@ -158,7 +184,7 @@ def build_method(
             linear_capped=made.linear_capped,
             extras=merge_extras(made.extras, outer.extras),
         )
-        return made.gradient, BilevelState(state.step + 1, y, y_skeleton, memory), info
+        return made.gradient, state, info
 
     def review(
         key: chex.PRNGKey, x0: X, x: X, skeleton: Skeleton, state: BilevelState | None, history: dict[str, Any]
@@ -170,19 +196,19 @@ def build_method(
 
     estimator = build_estimator(
         name,
-        {**(settings or {}), **({} if solver is None else solver_settings(solver))},
+        settings,
         init=init,
         draw=draw,
         apply=apply,
         samples=samples,
         stateful=stateful or warm_start,
-        deterministic=deterministic and samples == 0,
+        deterministic=deterministic and samples == 0 and problem.sample_init is None,
         review=None if assumes is None else review,
     )
     return BilevelEstimator(**vars(estimator), _solver=solver)
 
 
-def zero_vector(x: X, y: Y) -> Y:
+def zero_vector(oracle: BilevelOracle, x: X, y: Y) -> Y:
     """The first v."""
     return trees.zeros(trees.widen(y))
 
@@ -199,10 +225,15 @@ def _measured(now: _guards.Situation, y: Y) -> Solution:
     return Solution(y, inner.residual(inner.objective(now.inner_batches.take(now.inner_batches.count - 1)), y), inner)
 
 
-def _check_step(made: Step, now: _guards.Situation, memory: Tree) -> None:
+def _check_step(made: Step, now: _guards.Situation, state: BilevelState) -> None:
     checks.instance("The result of step", made, Step, "jaxcso.extend.Step(gradient, y, memory)")
+    if state.optimizer_state is not None and not isinstance(made.y, Solution):
+        raise ValueError(
+            f"inner has carry_state, but {now.method} moves y itself, so the optimizer's run does not go on. Leave "
+            "carry_state out. In a method of your own, return the result of oracle.solve as the Step's y."
+        )
     y = made.y.y if isinstance(made.y, Solution) else made.y
-    for name, new, old in [("gradient", made.gradient, now.x), ("y", y, now.y), ("memory", made.memory, memory)]:
+    for name, new, old in [("gradient", made.gradient, now.x), ("y", y, now.y), ("memory", made.memory, state.memory)]:
         found, wanted = jax.tree.map(jnp.shape, new), jax.tree.map(jnp.shape, old)
         if found != wanted:
             raise ValueError(f"step returned a {name} of shapes {found}. Return the shapes {wanted}.")

@@ -85,7 +85,7 @@ def bilevel_estimator(
         batches=batches,
         settings=settings,
         guards=[_guards.warm_start_keeps_start] if through_solver else _guards.IMPLICIT,
-        init_memory=init_memory,
+        init_memory=None if init_memory is None else lambda oracle, x, y: init_memory(x, y),
         warm_start=warm_start,
         stateful=init_memory is not None or any(map(callable, (settings or {}).values())),
         differences=differences,

@@ -16,7 +16,7 @@ from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
 from jaxcso._core.optimizers import LINE_SEARCHES
 from jaxcso._core.partition import Tree, is_traced
-from jaxcso.bilevel._batches import NamedBatches
+from jaxcso.bilevel._batches import NamedBatches, by_key_alone
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._optimizer_probes import OptimizerProbe
 from jaxcso.bilevel._oracle import BilevelOracle
@@ -89,7 +89,7 @@ def truncation_keeps_start(now: Situation) -> None:
 
 
 def warm_start_keeps_start(now: Situation) -> None:
-    if now.oracle.warm_y is None:
+    if now.oracle.warm is None:
         return
     if not isinstance(now.oracle.solver, BlackBox | Solver):
         _refuse_lost_route(now, f"{now.method} with a warm start", "inner_init", Traced(now.losses.start, now.x))
@@ -142,18 +142,23 @@ STATIONARY_IN_A_FIXED_SET = (keeps_start, keeps_optimizer, has_a_fixed_set, solv
 def drops_nothing(now: Situation) -> None:
     """For every method: warns of what the problem or the inner optimizer asks for, and would not get."""
     warn_of_solver(now.oracle.solver, now.losses, now.x, now.y)
-    warn_if_key_is_ignored("sample_outer", now.losses.problem.sample_outer)
+    warn_if_key_is_ignored("sample_outer", by_key_alone(now.losses.problem.sample_outer))
     optimizer = now.optimizer
-    if optimizer and optimizer.solver.warm_start and optimizer.schedule_outlasts(optimizer.solver.steps):
+    loop = optimizer and optimizer.solver
+    resets = loop and loop.warm_start and not loop.carry_state and loop.restart_every != 1
+    if optimizer and resets and optimizer.schedule_outlasts(optimizer.solver.steps):
         _warn(
             f"The inner optimizer's schedule lasts longer than its {optimizer.solver.steps} steps, and starts again at "
-            "every outer step, although y has a warm start. End the schedule within one solve."
+            "every outer step, although y has a warm start. Pass carry_state=True, or end the schedule "
+            "within one solve."
         )
 
 
 def warn_of_solver(solver: InnerSolver | None, losses: Losses, x: X, y: Y) -> None:
     """Of what goes wrong within a single solve."""
-    warn_if_key_is_ignored("sample_inner", losses.problem.sample_inner)
+    warn_if_key_is_ignored("sample_inner", by_key_alone(losses.problem.sample_inner))
+    if (sample_init := losses.problem.sample_init) is not None:
+        warn_if_key_is_ignored("sample_init", lambda key: sample_init(key, losses.x_skeleton.fill(trees.zeros(x))))
     if not isinstance(solver, InnerLoop):
         return
     optimizer = OptimizerProbe(solver, losses, x, y)
@@ -197,6 +202,21 @@ def can_unroll(now: Situation) -> None:
             f"inner_loss does not use {_names('y', now.y, unused)}, and the inner optimizer divides by the norm of its "
             "zero gradient, as LAMB and LARS do, so the derivative is NaN. Leave the unused part out of y, or freeze "
             "it with optax.partition."
+        )
+
+
+def first_order_reaches_x(now: Situation) -> None:
+    def still_followed(x: X) -> Tree:
+        prox = now.losses.prox(x, now.y, jnp.ones(()))
+        return now.oracle.start(x), prox, now.oracle.outer_loss(x, now.y, now.outer_batch)
+
+    reached = _leaves_used(still_followed, now.x).union(
+        *(now.optimizer.step_in_x().dependencies() if now.optimizer else ())
+    )
+    if lost := _leaves_used(lambda x: now.losses.inner(x, now.y, now.inner_batch), now.x) - reached:
+        _warn(
+            f"{_names('x', now.x, lost)} acts only through the inner gradient, which first_order holds constant, "
+            "so its gradient is zero. Leave first_order out."
         )
 
 

@@ -17,6 +17,7 @@ from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import Batch, X, Y
 
 Objective: TypeAlias = Callable[[Y], jax.Array]
+Differentiate: TypeAlias = Callable[[Objective], Callable[[Y], tuple[jax.Array, Y]]]  # as jax.value_and_grad
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +143,7 @@ class Solution:
     residual: jax.Array | None  # on the last batch; None without an inner loss
     problem: InnerProblem | None = None  # with the features that products at y can share
     capped: jax.Array | None = None  # whether it ended above its tolerance, if it has one
+    optimizer_state: Tree = None  # if it is to be carried
 
     def or_worse(self, other: "Solution") -> "Solution":
         """This solution, with the worse report of the two."""

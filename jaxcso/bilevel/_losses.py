@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -30,15 +31,19 @@ class Losses:
     problem: BilevelProblem
     x_skeleton: Skeleton
     y_skeleton: Skeleton
+    init_key: chex.PRNGKey | None = None  # for `sample_init`
 
     @classmethod
-    def at(cls, problem: BilevelProblem, x: X, x_skeleton: Skeleton) -> tuple["Losses", Y]:
-        """The losses, and the floats of `inner_init(x)`."""
-        y, y_skeleton = split_parameters(problem.inner_init(x_skeleton.fill(x)), "The result of inner_init")
-        return cls(problem, x_skeleton, y_skeleton), y
+    def at(
+        cls, problem: BilevelProblem, x: X, x_skeleton: Skeleton, init_key: chex.PRNGKey | None = None, y0: Y = None
+    ) -> tuple["Losses", Y]:
+        """The losses, and the floats of the start: y0 if it is given."""
+        name = "y0" if y0 is not None else "The result of " + ("inner_init" if problem.inner_init else "sample_init")
+        y, y_skeleton = split_parameters(_start(problem, init_key, x_skeleton.fill(x)) if y0 is None else y0, name)
+        return cls(problem, x_skeleton, y_skeleton, init_key), y
 
     def start(self, x: X) -> Y:
-        return split(self.problem.inner_init(self.x_skeleton.fill(x)))[0]
+        return split(_start(self.problem, self.init_key, self.x_skeleton.fill(x)))[0]
 
     def features(self, x: X, batch: Batch) -> Tree:
         """What the inner loss receives in place of x."""
@@ -79,3 +84,11 @@ class Losses:
                 f"{found}. Return y alone, reshaped if need be."
             )
         return trees.cast_like(floats, y)
+
+
+def _start(problem: BilevelProblem, key: chex.PRNGKey | None, x: X) -> Y:
+    """Without a key, any start will do."""
+    if problem.inner_init is not None:
+        return problem.inner_init(x)
+    assert problem.sample_init is not None
+    return problem.sample_init(jax.random.key(0) if key is None else key, x)

@@ -12,6 +12,8 @@ from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses, OuterGradients
 from jaxcso.bilevel._problem import Batch, X, Y
 from jaxcso.bilevel._products import InnerDerivatives, differenced_derivatives, exact_derivatives
+from jaxcso.bilevel._warm_start import WarmStart
+from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
 from jaxcso.bilevel.solvers._solving import InnerSolver, solve
 
 
@@ -31,7 +33,7 @@ class BilevelOracle:
     key: chex.PRNGKey
     losses: Losses
     solver: InnerSolver | None
-    warm_y: Y | None
+    warm: WarmStart | None
     differences: bool
     shares_features: bool  # between a solve and the products at its solution
 
@@ -57,14 +59,30 @@ class BilevelOracle:
 
     def start(self, x: X) -> Y:
         """Where a solve at x starts: ``inner_init(x)``, with its derivative, or the last y under a warm start."""
-        y = self.losses.start(x) if self.warm_y is None else self.warm_y
+        y = (
+            self.losses.start(x)
+            if self.warm is None
+            else self.warm.unless_new(self.warm.y, lambda: self.losses.start(x))
+        )
         return trees.widen(y) if self.differences else y
 
     def solve(self, x: X, y0: Y, batches: LazyStack) -> Solution:
         """Runs the method's inner solver from y0 on ``batch.solve``. The result has ``y`` and its ``residual``."""
         if self.solver is None:
             raise ValueError("step calls oracle.solve, but the method has no solver. Pass bilevel_estimator inner=.")
-        return solve(self.solver, InnerProblem(self.losses, x, differentiable=self.shares_features), y0, batches)
+        return solve(
+            self.solver, InnerProblem(self.losses, x, differentiable=self.shares_features), y0, batches, self.warm
+        )
+
+    def descend(self, x: X, y: Y, gradient: Y, batch: Batch) -> Solution:
+        """One step of a single-loop method's optimizer, along a gradient that the method has already."""
+        assert isinstance(self.solver, InnerLoop)
+        inner = InnerProblem(self.losses, x)
+        descent, objective = Descent.of(self.solver, inner, LazyStack.given(None, 1), self.warm), inner.objective(batch)
+        y, state = descent.move(
+            objective, y, descent.begin(y).optimizer_state, objective(y), trees.cast_like(gradient, y)
+        )
+        return descent.solution(y, state, inner.residual(objective, y))
 
     def mean_outer(self, x: X, y: Y, batches: LazyStack) -> OuterGradients:
         if self.losses.problem.sample_outer is None:

@@ -9,6 +9,7 @@ import jax
 
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
+from jaxcso.bilevel._indexed import Indexed
 
 X: TypeAlias = Tree  # the outer variable, or a gradient in it
 Y: TypeAlias = Tree  # the inner variable, or a vector of its shape
@@ -27,8 +28,9 @@ class BilevelProblem:
         inner_loss: ``inner_loss(x, y, batch) -> scalar``. With a :class:`Solver` or a :class:`BlackBox`, methods that
             take no derivative of it accept ``None``.
         outer_loss: ``outer_loss(x, y, batch) -> scalar``.
-        inner_init: ``inner_init(x) -> y0``.
-        sample_inner: ``sample_inner(key) -> batch``. Without it, the batch is ``None``.
+        inner_init: ``inner_init(x) -> y0``, or ``None`` with ``sample_init``.
+        sample_inner: ``sample_inner(key) -> batch``, or an :class:`Indexed` such as :func:`epochs`. Without it, the
+            batch is ``None``.
         sample_outer: The same for the outer loss.
         inner_features: ``inner_features(x, batch)``. ``inner_loss`` then receives its result in place of x, and it is
             computed once for each batch, not once for each inner step or Hessian product.
@@ -37,6 +39,8 @@ class BilevelProblem:
             penalty or constraint h. The inner problem is then ``inner_loss + h``. :mod:`jaxcso.prox` has the usual
             penalties, and a projection ignores ``step``. A function of y alone, such as
             ``optax.projections.projection_simplex``, is taken as the projection onto a fixed set.
+        sample_init: ``sample_init(key, x) -> y0``: a random start, such as a fresh network, for each cold solve and
+            each restart. All the solves of one step share it.
 
     Example:
         The hypergradient of this problem at x = 1 is (1, 1/4, 1/16).
@@ -51,20 +55,25 @@ class BilevelProblem:
 
     inner_loss: Callable[[X, Y, Batch], Any] | None
     outer_loss: Callable[[X, Y, Batch], Any]
-    inner_init: Callable[[X], Y]
+    inner_init: Callable[[X], Y] | None = None
     _: dataclasses.KW_ONLY
-    sample_inner: Callable[[chex.PRNGKey], Batch] | None = None
-    sample_outer: Callable[[chex.PRNGKey], Batch] | None = None
+    sample_inner: Callable[[chex.PRNGKey], Batch] | Indexed | None = None
+    sample_outer: Callable[[chex.PRNGKey], Batch] | Indexed | None = None
     inner_features: Callable[[X, Batch], Tree] | None = None
     has_aux: bool = False
     inner_prox: Callable[[X, Y, jax.Array], Y] | Callable[[Y], Y] | None = None
+    sample_init: Callable[[chex.PRNGKey, X], Y] | None = None
 
     def __post_init__(self) -> None:
         checks.function("inner_loss", self.inner_loss, "x", "y", "batch", optional=True)
         checks.function("outer_loss", self.outer_loss, "x", "y", "batch")
-        checks.function("inner_init", self.inner_init, "x")
-        checks.function("sample_inner", self.sample_inner, "key", optional=True)
-        checks.function("sample_outer", self.sample_outer, "key", optional=True)
+        checks.function("inner_init", self.inner_init, "x", optional=self.sample_init is not None)
+        checks.function("sample_init", self.sample_init, "key", "x", optional=True)
+        if self.inner_init is not None and self.sample_init is not None:
+            raise ValueError("inner_init and sample_init both say where y starts. Pass inner_init=None.")
+        for name, sampler in {"sample_inner": self.sample_inner, "sample_outer": self.sample_outer}.items():
+            if not isinstance(sampler, Indexed):
+                checks.function(name, sampler, "key", optional=True)
         checks.function("inner_features", self.inner_features, "x", "batch", optional=True)
         arguments = ["y"] if is_projection(self.inner_prox) else ["x", "y", "step"]
         checks.function("inner_prox", self.inner_prox, *arguments, optional=True)

@@ -19,6 +19,7 @@ from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
 from jaxcso._core.protocol import Doubts
 from jaxcso._core.trees import add_scaled, dot, scale
+from jaxcso.bilevel._batches import by_key_alone
 from jaxcso.bilevel._inner_problem import InnerProblem, generic_like
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._optimizer_probes import OptimizerProbe
@@ -76,7 +77,7 @@ class Review:
         doubts = {}
         if "linear_residual" in history:
             doubts["linear_system"] = self._linear_solve_failed(history["linear_residual"])
-        sampler = losses.problem.sample_inner
+        sampler = by_key_alone(losses.problem.sample_inner)
         if sampler is not None and Traced(sampler, key).calls_host():  # the review must not use up a loader's batches
             return doubts
 

@@ -7,7 +7,7 @@ from jaxcso._backend import mesh
 from jaxcso._core import checks
 from jaxcso._core.partition import Skeleton, split_parameters
 from jaxcso.bilevel import _guards
-from jaxcso.bilevel._batches import Stream
+from jaxcso.bilevel._batches import Stream, start_key
 from jaxcso.bilevel._inner_problem import InnerProblem
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
@@ -21,7 +21,8 @@ def solve_inner(problem: BilevelProblem, inner: InnerSolver, x: X, key: chex.PRN
         problem: The problem.
         inner: The solver.
         x: The outer variable.
-        key: The key of the batches. They are those of an estimator's inner solve with the same key.
+        key: The key of the batches and of a random start. They are those of an estimator's first inner solve with
+            the same key.
         y0: The start, in place of ``inner_init(x)``.
 
     Example:
@@ -31,14 +32,14 @@ def solve_inner(problem: BilevelProblem, inner: InnerSolver, x: X, key: chex.PRN
     """
     check_solver(problem, inner)
     floats, x_skeleton = split_parameters(x, "x")
-    start, y_skeleton = split_parameters(problem.inner_init(x_skeleton.fill(floats)) if y0 is None else y0, "y0")
-    stream = Stream.of(problem, solver_batches(inner))
+    key = jax.random.fold_in(checks.key(key), 0)
+    losses, start = Losses.at(problem, floats, x_skeleton, start_key(key), y0)
 
     def solve_floats(key: chex.PRNGKey, x: X, x_skeleton: Skeleton, start: Y, y_skeleton: Skeleton) -> Y:
-        batches = stream.fresh(jax.random.fold_in(key, 0))
         losses = Losses(problem, x_skeleton, y_skeleton)
         _guards.warn_of_solver(inner, losses, x, start)
-        return solve(inner, InnerProblem(losses, x), start, batches).y
+        return solve(inner, InnerProblem(losses, x), start, Stream.of(problem, solver_batches(inner)).fresh(key)).y
 
-    arguments = (checks.key(key), floats, x_skeleton, start, y_skeleton)
-    return y_skeleton.fill(mesh.with_automatic_axes(solve_floats, *arguments))
+    return losses.y_skeleton.fill(
+        mesh.with_automatic_axes(solve_floats, key, floats, x_skeleton, start, losses.y_skeleton)
+    )

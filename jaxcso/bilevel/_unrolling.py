@@ -8,64 +8,120 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 
-from jaxcso._backend import hardware
 from jaxcso._backend.batching import LazyStack
+from jaxcso._backend.reversing import allows_mixed_mode, binomial_loop, mixed_value_and_grad
+from jaxcso._backend.tracing import Traced, without_derivative
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree, is_float
-from jaxcso.bilevel import _guards
-from jaxcso.bilevel._inner_problem import InnerProblem, Solution
+from jaxcso._core.trees import dot
+from jaxcso.bilevel._inner_problem import InnerProblem, Objective, Solution
 from jaxcso.bilevel._oracle import BilevelOracle
-from jaxcso.bilevel._problem import X, Y
+from jaxcso.bilevel._problem import BilevelProblem, X, Y
+from jaxcso.bilevel.solvers._black_box import BlackBox
 from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop, advance
 from jaxcso.bilevel.solvers._proximal_gradient import ProximalDescent, ProximalGradient
 from jaxcso.bilevel.solvers._solver import Solver
+from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver, tolerance_of
+
+# Mixed mode pays where the loss's intermediate values dwarf y, and storing them for every step would leave the cache.
+_MIXED_RATIO, _MIXED_BYTES = 8, 2**25
 
 
 @dataclasses.dataclass(frozen=True)
 class Unrolling:
     solver: InnerLoop | ProximalGradient | Solver
-    skipped: int  # the first steps, which are not differentiated
-    checkpoint: bool
+    forward: bool = False
+    skipped: int = 0  # the first steps, which are not differentiated
+    checkpoint: bool = False
+    max_states: int | None = None
+    first_order: bool = False
 
     def solve(self, oracle: BilevelOracle, x: X, batches: LazyStack) -> tuple[Solution, Callable[[Y], X]]:
         """The solution, and the product of a vector with its Jacobian in x."""
-        y, pullback, report = self._linearise(oracle, x, batches)
-        return Solution(y, report), lambda cotangent: pullback(trees.cast_like(cotangent, y))[0]
+        if self.forward:
+            y, jacobian, report = push_forward(functools.partial(self.unrolled, oracle, batches, x), x)
+            return Solution(y, **report), functools.partial(contract, jacobian, x)
+        y, pullback, report = jax.vjp(functools.partial(self.unrolled, oracle, batches, x), x, has_aux=True)
+        return Solution(y, **report), lambda cotangent: pullback(trees.cast_like(cotangent, y))[0]
 
-    @property
-    def guards(self) -> list[_guards.Guard]:
-        truncation = [_guards.truncation_keeps_start, _guards.truncation_keeps_schedule] if self.skipped else []
-        return [_guards.can_unroll, _guards.warm_start_keeps_start, *truncation, self._fits_in_memory]
-
-    def _linearise(self, oracle: BilevelOracle, point: X, batches: LazyStack) -> tuple[Y, Any, Any]:
-        def solution(x: X) -> tuple[Y, Any]:
-            if isinstance(self.solver, Solver):
-                solved = oracle.solve(x, oracle.start(x), batches)
-                return solved.y, solved.residual
-            descent = self._descent(oracle, x, batches)
-            iterate = descent.begin(oracle.start(point if self.skipped else x))
-            if self.skipped:
-                early = self._descent(oracle, point, batches)
-                reached = advance(early.step, early.begin(oracle.start(point)), 0, self.skipped)
-                # A rate that the optimizer keeps in its state must keep its derivative.
-                iterate = jax.tree.map(_with_derivative_of, reached, iterate)
-            take_steps = _in_segments if self.checkpoint else advance
-            solved = descent.finish(take_steps(descent.step, iterate, self.skipped, self.solver.steps))
-            return solved.y, solved.residual
-
-        return jax.vjp(solution, point, has_aux=True)
+    def unrolled(self, oracle: BilevelOracle, batches: LazyStack, point: X, x: X) -> tuple[Y, dict[str, Any]]:
+        """y as a function of x, and the rest of its `Solution`. `point` is x without its derivative."""
+        if isinstance(self.solver, Solver):
+            solved = oracle.solve(x, oracle.start(x), batches)
+            return solved.y, {"residual": solved.residual}
+        descent = self._descent(oracle, x, batches)
+        iterate = descent.begin(oracle.start(point if self.skipped else x))
+        if self.skipped:
+            early = self._descent(oracle, point, batches)
+            reached = advance(early.step, early.begin(oracle.start(point)), 0, self.skipped)
+            # A rate that the optimizer keeps in its state must keep its derivative.
+            iterate = jax.tree.map(_with_derivative_of, reached, iterate)
+        step = descent.step
+        if self.first_order:
+            step = dataclasses.replace(descent, differentiate=_constant_gradient).step
+        elif not self.forward and self._mixed_mode_pays(InnerProblem(oracle.losses, point), batches, iterate.y):
+            mixed = dataclasses.replace(descent, differentiate=mixed_value_and_grad)
+            step = jax.checkpoint(lambda iterate, index: mixed.step(iterate, index), prevent_cse=False)
+        loop: Callable[..., Any] = _in_segments if self.checkpoint else advance
+        if self.max_states is not None:
+            loop = functools.partial(binomial_loop, slots=self.max_states)
+        solved = descent.finish(loop(step, iterate, self.skipped, self.solver.steps))
+        return solved.y, {"residual": solved.residual, "optimizer_state": solved.optimizer_state}
 
     def _descent(self, oracle: BilevelOracle, x: X, batches: LazyStack) -> Any:
         inner = InnerProblem(oracle.losses, x)
         if isinstance(self.solver, InnerLoop):
-            return Descent.of(self.solver, inner, batches)
+            return Descent.of(self.solver, inner, batches, oracle.warm)
         assert isinstance(self.solver, ProximalGradient)
         return ProximalDescent(self.solver, inner, batches, steady=True)
 
-    def _fits_in_memory(self, now: _guards.Situation) -> None:
-        stored = trees.size_in_bytes(self._linearise(now.oracle, now.x, now.inner_batches)[1])
-        hardware.require_memory(stored, "Unrolling", "Lower the inner steps, or pass checkpoint=True or truncate=k.")
+    def _mixed_mode_pays(self, inner: InnerProblem, batches: LazyStack, y: Y) -> bool:
+        objective = Traced(inner.objective(batches.take(0)), y)
+        values = objective.footprint()
+        is_large = (
+            values > _MIXED_RATIO * trees.size_in_bytes(y) and values * (batches.count - self.skipped) > _MIXED_BYTES
+        )
+        return is_large and allows_mixed_mode(objective)
+
+
+def check_unrollable(method: str, problem: BilevelProblem, inner: InnerSolver) -> None:
+    check_solver(problem, inner)
+    if isinstance(inner, BlackBox):
+        raise TypeError(
+            f"inner is a BlackBox, and {method} needs derivatives of the solver. Use aid, which needs those of "
+            "inner_loss alone, or pzobo, hozog or direct, which need none."
+        )
+    if tolerance_of(inner) is not None:
+        raise ValueError(
+            f"inner has a tolerance, and {method} cannot differentiate a loop of unknown length. "
+            "Leave it out, or use aid."
+        )
+
+
+def push_forward(function: Callable[..., Any], x: X, *others: tuple[Tree, Tree]) -> tuple[Tree, Tree, Tree]:
+    """function(x, ...) -> (result, aux), in forward mode: the result, its Jacobian in x, and aux.
+
+    A Jacobian has a leading axis over the entries of x. Each of `others` is a further argument, with its own Jacobian.
+    """
+    flat, unflatten = ravel_pytree(x)
+
+    def along(direction: jax.Array, *tangents: Tree) -> Any:
+        return jax.jvp(function, (x, *(value for value, _ in others)), (unflatten(direction), *tangents), has_aux=True)
+
+    basis = jnp.eye(flat.size, dtype=flat.dtype)
+    return jax.vmap(along, out_axes=(None, 0, None))(basis, *(jacobian for _, jacobian in others))
+
+
+def contract(jacobian: Y, x: X, f_y: Y) -> X:
+    """(dy/dx)' f_y."""
+    flat, unflatten = ravel_pytree(trees.widen(x))
+    return unflatten(jax.vmap(dot, (0, None))(jacobian, f_y).astype(flat.dtype))
+
+
+def _constant_gradient(objective: Objective) -> Callable[[Y], tuple[jax.Array, Y]]:
+    return functools.partial(without_derivative, jax.value_and_grad(objective))
 
 
 def _in_segments(step: Callable[[Tree, jax.Array], Tree], iterate: Tree, first: int, stop: int) -> Tree:

@@ -64,7 +64,7 @@ def check_estimator(estimator: Estimator, x: Tree, *, key: chex.PRNGKey | None =
     draw, apply = protocol.halves(estimator)
     with _rule("apply(draw(key), x, state) differs from estimate, and run calls those two. Make them agree."):
         _assert_agree(jax.jit(lambda key: checked(apply(draw(key), x, start)))(keys[0]), first)
-    if not estimator.stateful:
+    if not estimator.stateful and not getattr(start, "seeds", None):  # a sequence of batches may also start anew
         with _rule("The gradient depends on the state, which over_tasks and spider would drop. Set stateful=True."):
             _assert_agree(step(keys[1], start)[0], second[0])
 

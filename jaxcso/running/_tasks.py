@@ -12,7 +12,7 @@ from jaxcso._backend.building import build_estimator
 from jaxcso._core import checks, trees
 from jaxcso._core.doubts import CAPS
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
-from jaxcso._core.protocol import Doubts, EmptyState, Estimate, Estimator, Info, check_estimator
+from jaxcso._core.protocol import Doubts, EmptyState, Estimate, Estimator, Info, Restarting, check_estimator
 from jaxcso.running._carrying import mean_and_stack
 
 _WORST_OF_TASKS = ("inner_residual", "linear_residual", *CAPS)
@@ -88,10 +88,11 @@ def over_tasks(
         if not carry_state:
             return EmptyState()
 
-        def init_task(task: Tree) -> Any:
-            return jax.tree.map(strongly_typed, make_estimator(task).init(skeleton.fill(x)))
+        def init_task(index: jax.Array) -> Any:
+            state = jax.tree.map(strongly_typed, make_estimator(trees.row(batch, index)).init(skeleton.fill(x)))
+            return state.staggered(index.astype(float) / count) if isinstance(state, Restarting) else state
 
-        return batching.collect(init_task, LazyStack.given(batch, count), chunk_size)
+        return batching.collect(init_task, LazyStack.computed(lambda index: index, count), chunk_size)
 
     def apply(draws: tuple[Any, jax.Array], x: Tree, skeleton: Skeleton, state: Any) -> Estimate:
         drawn, key = draws

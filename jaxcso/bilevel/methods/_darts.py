@@ -17,7 +17,9 @@ from jaxcso.bilevel._review import Assumptions
 _RADIUS = 0.01  # e |w|
 
 
-def darts(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule) -> Estimator:
+def darts(
+    problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule, optimizer: optax.GradientTransformation | None = None
+) -> Estimator:
     """The gradient through one inner step, with its second-order term by a finite difference.
 
     With ``y' = y - a g_y``, ``w = f_y(x, y')`` and ``e = 0.01/|w|``, the estimate is
@@ -27,6 +29,8 @@ def darts(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule) -> Esti
     Args:
         problem: The problem.
         step_size: a: a number or a schedule.
+        optimizer: An optax optimizer that makes y's real step, with its state carried. y' then serves only
+            the estimate.
 
     Example:
         >>> estimator = jaxcso.darts(bilevel_problem, step_size=0.2)
@@ -40,9 +44,10 @@ def darts(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule) -> Esti
     def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, memory: None) -> Step:
         a = step_size_at(oracle.count)
         g = differenced_derivatives(InnerProblem(oracle.losses, x, differentiable=True), y, batch.inner, _RADIUS)
-        y = add_scaled(y, -a, g.grad_y)
-        f = oracle.outer(x, y, batch.outer)
-        Jw, _ = g.products(f.grad_y)  # (g_x(x, y + ew) - g_x(x, y - ew))/(2e) at the old y, with w = f_y
+        y_ahead = add_scaled(y, -a, g.grad_y)
+        f = oracle.outer(x, y_ahead, batch.outer)
+        Jw, _ = g.products(f.grad_y)  # (g_x(x, y + ew) - g_x(x, y - ew))/(2e), with w = f_y
+        y = y_ahead if optimizer is None else oracle.descend(x, y, g.grad_y, batch.inner)
         return Step(add_scaled(f.grad_x, -a, Jw), y, outer=f)
 
     settings = {"step_size": step_size}
@@ -51,7 +56,8 @@ def darts(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule) -> Esti
         problem,
         step,
         settings=settings,
-        guards=[_guards.keeps_start],
+        guards=_guards.IMPLICIT,
+        optimizer=optimizer,
         differences=True,
         assumes=Assumptions(stationary=False),
     )

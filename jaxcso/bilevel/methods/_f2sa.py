@@ -1,6 +1,7 @@
 """F2SA: the hypergradient from first derivatives of a penalised inner problem."""
 
 import dataclasses
+from typing import Any
 
 import chex
 import jax
@@ -16,7 +17,8 @@ from jaxcso.bilevel._inner_problem import InnerProblem, Objective
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
 from jaxcso.bilevel._review import Assumptions
-from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
+from jaxcso.bilevel._warm_start import WarmStart
+from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop, inner_optimizer
 from jaxcso.bilevel.solvers._solving import check_solver
 
 
@@ -51,8 +53,8 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
     high = 1 / penalty
     low = -high if central else 0.0
 
-    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, starts: tuple[Y, Y] | None) -> Step:
-        plain = Descent.of(inner, InnerProblem(oracle.losses, x), batch.solve)
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, memory: tuple[Any, ...] | None) -> Step:
+        plain = Descent.of(inner, InnerProblem(oracle.losses, x), batch.solve, oracle.warm)
 
         def penalised(s: chex.Numeric) -> Descent:
             def objective_at(index: chex.Numeric) -> Objective:
@@ -61,8 +63,9 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
 
             return dataclasses.replace(plain, objective_at=objective_at)
 
-        start_high, start_low = starts or (y, y)
-        at_high = penalised(high).solve(start_high)
+        start_high, start_low, *high_state = memory or (y, y)
+        warm_high = WarmStart(start_high, high_state[0], None) if high_state else None
+        at_high = dataclasses.replace(penalised(high), warm=warm_high).solve(start_high)
         at_low = (penalised(low) if central else plain).solve(start_low)
         ys = at_high.y, at_low.y
 
@@ -74,7 +77,12 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
 
         y = scale(0.5, optax.tree.add(*ys)) if central else at_low.y
         solution = at_low.or_worse(at_high)
-        return Step(jax.grad(difference)(x), dataclasses.replace(solution, y=y), starts and ys)
+        memory = memory and (*ys, *([at_high.optimizer_state] if inner.carry_state else []))
+        return Step(jax.grad(difference)(x), dataclasses.replace(solution, y=y), memory)
+
+    def both_starts(oracle: BilevelOracle, x: X, y: Y) -> tuple[Any, ...]:
+        """The second solve needs an optimizer state of its own, too."""
+        return y, y, *([inner_optimizer(inner, oracle.losses, x).init(y)] if inner.carry_state else [])
 
     def resolves_penalty(now: _guards.Situation) -> None:
         _guards.resolves_step("penalty", penalty, high, now.y, lambda least: f"Pass {1 / least:.0f} or less")
@@ -87,7 +95,7 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
         batches={"penalty": Batches("outer", inner.steps), "cross_term": Batches("inner")},
         settings={"penalty": penalty, "central": central},
         guards=[resolves_penalty, _guards.resolves_outer_loss, *_guards.STATIONARY_IN_A_FIXED_SET],
-        init_memory=(lambda x, y: (y, y)) if inner.warm_start else None,
+        init_memory=both_starts if inner.warm_start else None,
         differences=True,
         assumes=Assumptions(),
     )

@@ -1,26 +1,41 @@
-"""Iterative differentiation: reverse mode through the inner loop."""
+"""Iterative differentiation: the chain rule through the steps of the inner solver."""
+
+import functools
 
 import optax
 
 from jaxcso._core import checks
 from jaxcso._core.protocol import Estimator
+from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step, build_method
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel._unrolling import Unrolling
+from jaxcso.bilevel._unrolling import Unrolling, check_unrollable
+from jaxcso.bilevel._unrolling_memory import fits_in_memory
 from jaxcso.bilevel.solvers._black_box import BlackBox
 from jaxcso.bilevel.solvers._solver import Solver
-from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver, tolerance_of
+from jaxcso.bilevel.solvers._solving import InnerSolver
 
 
 def itd(
-    problem: BilevelProblem, inner: InnerSolver, *, truncate: int | None = None, checkpoint: bool = False
+    problem: BilevelProblem,
+    inner: InnerSolver,
+    *,
+    truncate: int | None = None,
+    checkpoint: bool = False,
+    mode: str = "reverse",
+    max_states: int | None = None,
+    first_order: bool = False,
 ) -> Estimator:
-    """The exact gradient of the outer loss after N inner steps, by reverse mode through them.
+    """The exact gradient of the outer loss after N inner steps: ``f_x + (dy_N/dx)' f_y``.
 
-    It follows x into ``inner_init`` and the inner optimizer too, and is right with a projection or frozen parts. Its
-    memory grows with N. Through Adam, set ``eps_root``.
+    It follows x into the start, the inner optimizer and the prox too, and is right with a projection or frozen parts.
+    Through Adam, set ``eps_root``.
+
+    Reverse mode stores something of every step. For a model whose activations dwarf its parameters that is only y and
+    the optimizer's state, since second derivatives are then taken in forward mode. A model with a ``custom_vjp`` or a
+    ``custom_jvp`` of its own stays in plain reverse mode, and stores its activations.
 
     Args:
         problem: The problem.
@@ -28,6 +43,11 @@ def itd(
             have no tolerance.
         truncate: Differentiate only this many last steps.
         checkpoint: Keep about ``2 sqrt(N)`` iterates and recompute the rest, for two more forward passes.
+        mode: ``"reverse"``; or ``"forward"``, whose memory does not grow with N, but whose time and memory grow with
+            the number of entries in x.
+        max_states: Keep at most this many copies of y and the optimizer's state, beside those that one step works on,
+            and recompute the rest. With k of them, r more forward passes reverse ``comb(k + r, r)`` steps.
+        first_order: Treat the inner gradients as constants, as first-order MAML does. No second derivative is taken.
 
     Example:
         Three steps of MAML.
@@ -43,34 +63,36 @@ def itd(
         Franceschi, Donini, Frasconi and Pontil, Forward and Reverse Gradient-Based Hyperparameter Optimization,
         ICML 2017.
     """
-    check_solver(problem, inner)
-    if isinstance(inner, BlackBox):
-        raise TypeError(
-            "inner is a BlackBox, and itd needs derivatives of the solver. Use aid, which needs those of inner_loss "
-            "alone, or pzobo, hozog or direct, which need none."
-        )
-    if tolerance_of(inner) is not None:
+    check_unrollable("itd", problem, inner)
+    assert not isinstance(inner, BlackBox)
+    checks.choice("mode", mode, ("reverse", "forward"))
+    truncate, max_states = checks.optional_count("truncate", truncate), checks.optional_count("max_states", max_states)
+    if isinstance(inner, Solver) and (truncate or checkpoint or max_states or first_order):
         raise ValueError(
-            "inner has a tolerance, and itd cannot differentiate a loop of unknown length. Leave it out, or use aid."
+            "truncate, checkpoint, max_states and first_order act on steps, and a Solver shows none. Leave them out."
         )
-    truncate = checks.optional_count("truncate", truncate)
-    if isinstance(inner, Solver) and (truncate or checkpoint):
-        raise ValueError("truncate and checkpoint act on steps, and a Solver shows none. Leave them out.")
+    if (mode == "forward") + bool(checkpoint) + bool(max_states) > 1:
+        raise ValueError('mode="forward", checkpoint and max_states are three ways to save memory. Pass one of them.')
     skipped = max(0, inner.steps - truncate) if truncate and not isinstance(inner, Solver) else 0
-    unrolling = Unrolling(inner, skipped, checkpoint)
+    unrolling = Unrolling(inner, mode == "forward", skipped, checkpoint, max_states, first_order)
 
     def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, _: None) -> Step:
-        solution, pull_back = unrolling.solve(oracle, x, batch.solve)
+        solution, through_y = unrolling.solve(oracle, x, batch.solve)
         f = oracle.outer(x, solution.y, batch.outer)
-        return Step(optax.tree.add(f.grad_x, pull_back(f.grad_y)), solution, outer=f)
+        return Step(optax.tree.add(f.grad_x, through_y(f.grad_y)), solution, outer=f)
 
+    guards: list[_guards.Guard] = [_guards.can_unroll, _guards.warm_start_keeps_start]
+    if skipped:
+        guards += [_guards.truncation_keeps_start, _guards.truncation_keeps_schedule]
+    if first_order:
+        guards += [_guards.first_order_reaches_x]
     return build_method(
         "itd",
         problem,
         step,
         solver=inner,
-        settings={"truncate": truncate},
-        guards=unrolling.guards,
+        settings={"truncate": truncate, "first_order": first_order},
+        guards=[*guards, functools.partial(fits_in_memory, unrolling)],
         handles_prox=True,
-        deterministic=not (inner.warm_start or unrolling.skipped),
+        deterministic=not (inner.warm_start or skipped or first_order),
     )

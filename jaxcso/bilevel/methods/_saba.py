@@ -77,8 +77,8 @@ def saba(
         memory = {"v": v, "inner": inner_table, "outer": outer_table}
         return Step(sub(f_x, Jv), y, memory, outer=f, linear_residual=relative_residual(Hv, f_y))
 
-    def init_memory(x: X, y: Y) -> dict[str, Any]:
-        v, x = zero_vector(x, y), trees.widen(x)
+    def init_memory(oracle: BilevelOracle, x: X, y: Y) -> dict[str, Any]:
+        v, x = zero_vector(oracle, x, y), trees.widen(x)
         size = inner_rows * trees.size_in_bytes((v, v, x)) + outer_rows * trees.size_in_bytes((v, x))
         hardware.require_memory(size, "SABA's tables", "Use fewer, larger inner_batches and outer_batches, or soba.")
         return {"v": v, "inner": SagaTable.empty((v, v, x), inner_rows), "outer": SagaTable.empty((v, x), outer_rows)}

@@ -16,7 +16,13 @@ from jaxcso.bilevel._products import uses_differences
 from jaxcso.bilevel._review import Assumptions
 
 
-def soba(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule, hessian: str = "exact") -> Estimator:
+def soba(
+    problem: BilevelProblem,
+    *,
+    step_size: optax.ScalarOrSchedule,
+    hessian: str = "exact",
+    optimizer: optax.GradientTransformation | None = None,
+) -> Estimator:
     """Moves y and the linear system's v by one stochastic step each, for each step of x.
 
     At the old point, on one inner and one outer batch: ``y <- y - a g_y``, ``v <- v - a (Hv - f_y)``, and the estimate
@@ -27,6 +33,8 @@ def soba(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule, hessian:
         problem: The problem.
         step_size: a: a number or a schedule.
         hessian: ``"exact"`` or ``"finite_difference"``.
+        optimizer: An optax optimizer that steps y in place of ``y - a g_y``, with its state carried. a then
+            steps only v.
 
     Example:
         >>> estimator = jaxcso.soba(bilevel_problem, step_size=0.2)
@@ -46,7 +54,7 @@ def soba(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule, hessian:
         g = oracle.inner(x, y, batch.inner)
         f = oracle.outer(x, y, batch.outer)
         Jv, Hv = g.products(v)  # the paper's v is -v
-        y = add_scaled(y, -a, g.grad_y)
+        y = add_scaled(y, -a, g.grad_y) if optimizer is None else oracle.descend(x, y, g.grad_y, batch.inner)
         v = add_scaled(v, -a, sub(Hv, f.grad_y))
         return Step(sub(f.grad_x, Jv), y, v, outer=f, linear_residual=relative_residual(Hv, f.grad_y))
 
@@ -55,7 +63,8 @@ def soba(problem: BilevelProblem, *, step_size: optax.ScalarOrSchedule, hessian:
         problem,
         step,
         settings={"step_size": step_size, "hessian": hessian},
-        guards=[_guards.keeps_start],
+        guards=_guards.IMPLICIT,
+        optimizer=optimizer,
         init_memory=zero_vector,
         assumes=Assumptions(),
         differences=uses_differences(hessian),

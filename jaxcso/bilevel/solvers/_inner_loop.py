@@ -12,17 +12,18 @@ import optax
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
 from jaxcso._core.optimizers import check_optimizer, take_step
-from jaxcso._core.partition import Tree
-from jaxcso.bilevel._inner_problem import InnerProblem, Objective, Solution
+from jaxcso._core.partition import Tree, strongly_typed
+from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Objective, Solution
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import X, Y
+from jaxcso.bilevel._warm_start import WarmStart
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InnerLoop:
     """Solves the inner problem by steps of an optax optimizer, each on a fresh batch.
 
-    The optimizer's state is new for each solve. It is handed ``value``, ``grad`` and ``value_fn``, so L-BFGS works.
+    The optimizer is handed ``value``, ``grad`` and ``value_fn``, so L-BFGS works.
 
     Attributes:
         optimizer: An optax optimizer, or ``x -> optimizer`` to learn its rates.
@@ -32,6 +33,11 @@ class InnerLoop:
             stay biased even when the inner residual is zero.
         tolerance: Stop once the norm of the inner gradient is this small. ``info.inner_capped`` is 1 if the steps run
             out first.
+        carry_state: Whether the optimizer's state goes on from the last solve, with its moments and its schedule, so
+            that the solves join into one long run. Otherwise it is new for each solve. It needs ``warm_start``.
+        restart_every: Start that run again after this many outer steps: y, the optimizer's state, the sequence of
+            batches and whatever the method carries. It needs ``warm_start``. Under :func:`over_tasks`, the tasks take
+            turns to restart.
 
     Example:
         >>> inner = jaxcso.InnerLoop(optax.sgd(0.2), steps=100)
@@ -42,6 +48,8 @@ class InnerLoop:
     _: dataclasses.KW_ONLY
     warm_start: bool = False
     tolerance: float | None = None
+    carry_state: bool = False
+    restart_every: int | None = None
 
     def __post_init__(self) -> None:
         if callable(self.optimizer):
@@ -50,6 +58,12 @@ class InnerLoop:
             check_optimizer("optimizer", self.optimizer)
         object.__setattr__(self, "steps", checks.count("steps", self.steps))
         checks.optional_positive("tolerance", self.tolerance)
+        object.__setattr__(self, "restart_every", checks.optional_count("restart_every", self.restart_every))
+        for name in ("carry_state", "restart_every"):
+            if getattr(self, name) and not self.warm_start:
+                raise ValueError(
+                    f"{name} was given, but without a warm start every solve is new. Pass warm_start=True."
+                )
 
 
 def inner_optimizer(solver: InnerLoop, losses: Losses, x: X) -> optax.GradientTransformation:
@@ -76,11 +90,13 @@ class Descent:
     inner: InnerProblem
     optimizer: optax.GradientTransformation
     objective_at: Callable[[chex.Numeric], Objective]
+    warm: WarmStart | None = None
+    differentiate: Differentiate = jax.value_and_grad
 
     @classmethod
-    def of(cls, solver: InnerLoop, inner: InnerProblem, batches: LazyStack) -> "Descent":
+    def of(cls, solver: InnerLoop, inner: InnerProblem, batches: LazyStack, warm: WarmStart | None = None) -> "Descent":
         optimizer = inner_optimizer(solver, inner.losses, inner.x)
-        return cls(solver, inner, optimizer, lambda index: inner.objective(batches.take(index)))
+        return cls(solver, inner, optimizer, lambda index: inner.objective(batches.take(index)), warm)
 
     def solve(self, y0: Y) -> Solution:
         if self.solver.tolerance is not None:
@@ -88,24 +104,30 @@ class Descent:
         return self.finish(advance(self.step, self.begin(y0), 0, self.solver.steps))
 
     def begin(self, y0: Y) -> Iterate:
-        return Iterate(y0, self.optimizer.init(y0), jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype))
+        state = jax.tree.map(strongly_typed, self.optimizer.init(y0))
+        if self.solver.carry_state and self.warm is not None:
+            state = self.warm.resumed(state)
+        return Iterate(y0, state, jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype))
+
+    def step(self, iterate: Iterate, index: jax.Array) -> Iterate:
+        objective, residual = self.objective_at(index), iterate.residual
+        y, state = self.move(objective, iterate.y, iterate.optimizer_state, *self.differentiate(objective)(iterate.y))
+        if self.inner.features_vary:
+            is_last = index == self.solver.steps - 1
+            residual = jax.lax.cond(is_last, lambda: self.inner.residual(objective, y), lambda: iterate.residual)
+        return Iterate(y, state, residual)
+
+    def move(self, objective: Objective, y: Y, state: Any, value: jax.Array, gradient: Y) -> tuple[Y, Any]:
+        return take_step(self.optimizer, gradient, state, y, value=value, grad=gradient, value_fn=objective)
 
     def finish(self, iterate: Iterate) -> Solution:
         residual = iterate.residual
         if not self.inner.features_vary:
             residual = self.inner.residual(self.objective_at(self.solver.steps - 1), iterate.y)
-        return Solution(iterate.y, residual, self.inner)
+        return self.solution(iterate.y, iterate.optimizer_state, residual)
 
-    def step(self, iterate: Iterate, index: jax.Array) -> Iterate:
-        objective, residual = self.objective_at(index), iterate.residual
-        value, gradient = jax.value_and_grad(objective)(iterate.y)
-        y, state = take_step(
-            self.optimizer, gradient, iterate.optimizer_state, iterate.y, value=value, grad=gradient, value_fn=objective
-        )
-        if self.inner.features_vary:
-            is_last = index == self.solver.steps - 1
-            residual = jax.lax.cond(is_last, lambda: self.inner.residual(objective, y), lambda: iterate.residual)
-        return Iterate(y, state, residual)
+    def solution(self, y: Y, state: Any, residual: jax.Array, capped: jax.Array | None = None) -> Solution:
+        return Solution(y, residual, self.inner, capped, state if self.solver.carry_state else None)
 
     def _solve_to(self, tolerance: float, y0: Y) -> Solution:
         """Each gradient decides whether to stop, and then serves the step."""
@@ -116,13 +138,13 @@ class Descent:
             return index, y, state, value, gradient, trees.norm(gradient)
 
         def step(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-            index, y, state, value, gradient, _ = loop
-            extras = {"value": value, "grad": gradient, "value_fn": self.objective_at(index)}
-            return measured(index + 1, *take_step(self.optimizer, gradient, state, y, **extras))
+            index, *point, _ = loop
+            return measured(index + 1, *self.move(self.objective_at(index), *point))
 
         start = measured(jnp.int32(0), y0, self.begin(y0).optimizer_state)
-        _, y, *_, residual = jax.lax.while_loop(lambda loop: (loop[0] <= last) & (loop[-1] > tolerance), step, start)
-        return Solution(y, residual, self.inner, capped=~(residual <= tolerance))
+        end = jax.lax.while_loop(lambda loop: (loop[0] <= last) & (loop[-1] > tolerance), step, start)
+        _, y, state, _, _, residual = end
+        return self.solution(y, state, residual, ~(residual <= tolerance))
 
 
 def advance(step: Callable[[Tree, jax.Array], Tree], iterate: Tree, first: int, stop: int) -> Tree:

@@ -12,7 +12,7 @@ from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.tracing import without_derivative
 from jaxcso._core import checks, trees
 from jaxcso._core.trees import add_scaled, dot
-from jaxcso.bilevel._inner_problem import InnerProblem, Objective, Solution, natural_step
+from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Objective, Solution, natural_step
 from jaxcso.bilevel._problem import Y
 from jaxcso.bilevel.solvers._inner_loop import advance
 
@@ -91,6 +91,7 @@ class ProximalDescent:
     inner: InnerProblem
     batches: LazyStack
     steady: bool = False
+    differentiate: Differentiate = jax.value_and_grad
 
     def solve(self, y0: Y) -> Solution:
         steps, tolerance = self.solver.steps, self.solver.tolerance
@@ -113,7 +114,7 @@ class ProximalDescent:
 
     def step(self, iterate: Iterate, index: jax.Array) -> Iterate:
         objective, z = self.inner.objective(self.batches.take(index)), iterate.ahead
-        gradient = jax.grad(objective)(z)
+        _, gradient = self.differentiate(objective)(z)
         if self.solver.step_size is None:
             search = functools.partial(self._backtrack, objective)
             a, next_step_size, residual = without_derivative(search, (z, gradient, iterate.step_size))

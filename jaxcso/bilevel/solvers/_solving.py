@@ -7,6 +7,7 @@ from jaxcso._core import checks
 from jaxcso.bilevel._batches import Batches
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._problem import Y, check_problem
+from jaxcso.bilevel._warm_start import WarmStart
 from jaxcso.bilevel.solvers._black_box import BlackBox, solve_on_host
 from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
 from jaxcso.bilevel.solvers._proximal_gradient import ProximalDescent, ProximalGradient
@@ -15,9 +16,11 @@ from jaxcso.bilevel.solvers._solver import Solver, solve_traced
 InnerSolver: TypeAlias = InnerLoop | ProximalGradient | Solver | BlackBox
 
 
-def solve(solver: InnerSolver, inner: InnerProblem, y0: Y, batches: LazyStack) -> Solution:
+def solve(
+    solver: InnerSolver, inner: InnerProblem, y0: Y, batches: LazyStack, warm: WarmStart | None = None
+) -> Solution:
     if isinstance(solver, InnerLoop):
-        return Descent.of(solver, inner, batches).solve(y0)
+        return Descent.of(solver, inner, batches, warm).solve(y0)
     if isinstance(solver, ProximalGradient):
         return ProximalDescent(solver, inner, batches).solve(y0)
     batch = batches.take(0)
@@ -35,7 +38,10 @@ def solver_batches(solver: InnerSolver) -> Batches:
 
 def solver_settings(solver: InnerSolver) -> dict[str, Any]:
     settings = {"inner_steps": getattr(solver, "steps", None), "inner_warm_start": solver.warm_start}
-    return settings | ({} if tolerance_of(solver) is None else {"inner_tolerance": tolerance_of(solver)})
+    options = {name: getattr(solver, name, None) for name in ("tolerance", "carry_state", "restart_every")}
+    return settings | {
+        f"inner_{name}": value for name, value in options.items() if value is not None and value is not False
+    }
 
 
 def tolerance_of(solver: InnerSolver | None) -> float | None:

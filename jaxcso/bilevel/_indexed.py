@@ -1,0 +1,108 @@
+"""Samplers that are told which batch of a sequence is wanted."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree, is_array
+
+_ROUNDS = 24  # two rows keep their distance with probability about 2**-24
+_MOST_ROWS = 2**30
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Indexed:
+    """A sampler of a :class:`BilevelProblem` that is told where it is, as passes over data need.
+
+    Each use of it is a sequence of its own: the inner steps, the Hessian products, the cross term, and the outer loss.
+    The first three start anew with every cold solve. Under a warm start they go on from one outer step to the next,
+    until a restart. The outer loss's sequence lasts for as long as the estimator's state is carried.
+
+    Attributes:
+        sample: ``sample(key, step) -> batch``. ``step`` counts the sequence's batches from 0. ``key`` is the same for
+            the whole sequence, and new for each. So ignoring it gives a fixed order, and anything that must be fresh
+            for each batch, such as dropout, takes ``jax.random.fold_in(key, step)``.
+
+    Example:
+        >>> batches = jnp.arange(12.0).reshape(4, 3)
+        >>> in_order = jaxcso.Indexed(lambda key, step: batches[step % 4])
+    """
+
+    sample: Callable[[chex.PRNGKey, jax.Array], Tree]
+
+    def __post_init__(self) -> None:
+        checks.function("sample", self.sample, "key", "step")
+
+
+def epochs(data: Tree, batch_size: int, *, shuffle: bool = True) -> Indexed:
+    """A sampler that makes shuffled passes over the rows of a data set. A batch costs its own size, not the data's.
+
+    Each pass gives every row once, in a new order. No remainder is dropped: if ``batch_size`` does not divide the rows,
+    a pass's last batch is filled from the next pass, and can then hold a row twice.
+
+    Args:
+        data: A pytree of arrays that share their leading axis. A batch has the same structure.
+        batch_size: The rows of a batch.
+        shuffle: Whether to shuffle. If not, every pass is in the stored order.
+
+    Example:
+        >>> sampler = jaxcso.epochs({"row": jnp.arange(6)}, batch_size=3)
+        >>> first, second = (sampler.sample(jax.random.key(0), step)["row"].tolist() for step in (0, 1))
+        >>> sorted(first + second)
+        [0, 1, 2, 3, 4, 5]
+    """
+    columns, structure = jax.tree.flatten(data, is_leaf=lambda node: hasattr(node, "shape"))  # sparse ones stay whole
+    lengths = {column.shape[0] if getattr(column, "ndim", 0) else 0 for column in columns}
+    if len(lengths) != 1 or 0 in lengths:
+        shapes = [getattr(column, "shape", type(column).__name__) for column in columns[:8]]
+        raise ValueError(f"data must be arrays that share a non-empty leading axis, but got {shapes}. Stack the rows.")
+    rows, batch_size = lengths.pop(), checks.count("batch_size", batch_size)
+    if batch_size > rows:
+        raise ValueError(f"batch_size is {batch_size}, but data has {rows} rows. Pass {rows} or fewer.")
+    if rows > _MOST_ROWS:
+        raise ValueError(f"data has {rows} rows, more than epochs can count. Pass it to run(data=...) in parts.")
+    columns = [jnp.asarray(column) if is_array(column) else column for column in columns]
+
+    def sample(key: chex.PRNGKey, step: Any) -> Tree:
+        epoch, first = _divide_product(jnp.asarray(step, jnp.uint32), batch_size, rows)
+        places = first + jnp.arange(batch_size, dtype=jnp.uint32)
+        spills, places = places >= rows, places % rows
+        if shuffle:
+            this, following = (
+                jax.random.bits(jax.random.fold_in(key, epoch + n), (_ROUNDS, 2, 1), "uint32") for n in (0, 1)
+            )
+            places = _permute(places, rows, jnp.where(spills, following, this))
+        return jax.tree.unflatten(structure, [column[places.astype(jnp.int32)] for column in columns])
+
+    return Indexed(sample)
+
+
+def _divide_product(a: jax.Array, b: int, divisor: int) -> tuple[jax.Array, jax.Array]:
+    """divmod(a * b, divisor), one binary digit of b at a time, since the product can overflow."""
+    (whole, part), quotient, remainder = divmod(a, divisor), jnp.uint32(0), jnp.uint32(0)
+    for digit in map(int, f"{b:b}"):
+        carried, remainder = divmod(2 * remainder + digit * part, divisor)
+        quotient = 2 * quotient + digit * whole + carried
+    return quotient, remainder
+
+
+def _permute(places: jax.Array, rows: int, secrets: jax.Array) -> jax.Array:
+    """Where a random permutation of the rows sends these places, without forming it.
+
+    This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012): each round pairs the rows up, and tosses a coin
+    for each pair.
+    """
+
+    def swap_or_not(places: jax.Array, secret: jax.Array) -> tuple[jax.Array, None]:
+        partners = (secret[0] % rows + rows - places) % rows
+        coins = (jnp.maximum(places, partners) ^ secret[1]) * np.uint32(0x9E3779B1)
+        coins = (coins ^ (coins >> 15)) * np.uint32(0x85EBCA6B)
+        return jnp.where(coins >> 31 == 1, partners, places), None
+
+    return jax.lax.scan(swap_or_not, places, secrets)[0]

@@ -1,0 +1,92 @@
+"""Real-time hyperparameter optimization: forward mode along one long run."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxcso._backend import hardware
+from jaxcso._core import trees
+from jaxcso._core.partition import Tree, split
+from jaxcso._core.protocol import Estimator
+from jaxcso.bilevel import _guards
+from jaxcso.bilevel._batches import NamedBatches
+from jaxcso.bilevel._estimator import Step, build_method
+from jaxcso.bilevel._inner_problem import Solution
+from jaxcso.bilevel._oracle import BilevelOracle
+from jaxcso.bilevel._problem import BilevelProblem, X, Y
+from jaxcso.bilevel._unrolling import Unrolling, check_unrollable, contract, push_forward
+from jaxcso.bilevel._unrolling_memory import fits_in_memory
+from jaxcso.bilevel._warm_start import WarmStart
+from jaxcso.bilevel.solvers._black_box import BlackBox
+from jaxcso.bilevel.solvers._inner_loop import InnerLoop, inner_optimizer
+from jaxcso.bilevel.solvers._solving import InnerSolver
+
+
+def rtho(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
+    """Forward mode, with ``Z = d(y, optimizer state)/dx`` carried from one outer step to the next.
+
+    Each inner step ``s <- Phi(s, x)`` moves Z by ``Z <- Phi_s Z + Phi_x``, and the estimate is ``f_x + Z_y' f_y``. At a
+    fixed x, that is the exact gradient through the whole run so far, where a warm-started :func:`itd` sees only the
+    latest N steps. When x moves, Z mixes the values that it has had. Time and memory grow with the entries of x.
+
+    Args:
+        problem: The problem.
+        inner: A solver as for :func:`itd`, with a warm start. Without one there is nothing to carry, and this is
+            :func:`itd` in forward mode.
+
+    Example:
+        One inner step for each outer step reaches the exact hypergradient.
+
+        >>> estimator = jaxcso.rtho(bilevel_problem, jaxcso.InnerLoop(optax.sgd(0.2), 1, warm_start=True))
+        >>> estimate, state = jax.jit(estimator.estimate), estimator.init(jnp.ones(3))
+        >>> for step in range(100):
+        ...     gradient, state, info = estimate(jax.random.key(step), jnp.ones(3), state)
+        >>> [round(value, 4) for value in gradient.tolist()]
+        [1.0, 0.25, 0.0625]
+
+    References:
+        Franceschi, Donini, Frasconi and Pontil, Forward and Reverse Gradient-Based Hyperparameter Optimization,
+        ICML 2017.
+    """
+    check_unrollable("rtho", problem, inner)
+    assert not isinstance(inner, BlackBox)
+    unrolling = Unrolling(inner, forward=True)
+
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, Z: Tree) -> Step:
+        warm = oracle.warm or WarmStart(y, None, is_new=jnp.array(True))
+        s, skeleton = split((warm.y, warm.optimizer_state))
+
+        def Phi(moved: X, s: Tree) -> tuple[Tree, dict[str, Any]]:
+            """All N steps."""
+            y, optimizer_state = skeleton.fill(s)
+            resumed = dataclasses.replace(oracle, warm=WarmStart(y, optimizer_state, warm.is_new))
+            y, report = unrolling.unrolled(resumed, batch.solve, x, moved)
+            return split((y, report.get("optimizer_state")))[0], report
+
+        (y, _), Z, report = push_forward(Phi, x, (s, Z if inner.warm_start else no_response(oracle, x, y)))
+        f = oracle.outer(x, y, batch.outer)
+        gradient = optax.tree.add(f.grad_x, contract(Z[0], x, f.grad_y))
+        return Step(gradient, Solution(y, **report), Z if inner.warm_start else None, outer=f)
+
+    def no_response(oracle: BilevelOracle, x: X, y: Y) -> Tree:
+        state = None
+        if isinstance(inner, InnerLoop) and inner.carry_state:
+            state = inner_optimizer(inner, oracle.losses, x).init(y)
+        s, entries = split((y, state))[0], optax.tree.size(x)
+        hardware.require_memory(entries * trees.size_in_bytes(s), "dy/dx", "Use itd or aid for so many entries of x.")
+        return jax.tree.map(lambda leaf: jnp.zeros((entries, *leaf.shape), leaf.dtype), s)
+
+    return build_method(
+        "rtho",
+        problem,
+        step,
+        solver=inner,
+        guards=[_guards.can_unroll, functools.partial(fits_in_memory, unrolling)],
+        init_memory=no_response if inner.warm_start else None,
+        follows_start=True,
+        handles_prox=True,
+    )
