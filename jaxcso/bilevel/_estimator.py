@@ -147,7 +147,8 @@ def build_method(
             jnp.zeros((), jnp.int32),
             y,
             losses.y_skeleton,
-            *jax.tree.map(strongly_typed, (memory, carried)),
+            jax.tree.map(strongly_typed, memory),
+            jax.tree.map(strongly_typed, carried),
             seeds={label: jnp.zeros(2, jnp.uint32) for label in lasting} or None,
             head_start=None if restart_every is None else jnp.zeros((), jnp.float32),
         )

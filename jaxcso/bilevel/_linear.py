@@ -21,7 +21,7 @@ class Solved(NamedTuple):
 
 
 class _Search(NamedTuple):
-    count: jax.Array
+    taken: jax.Array
     v: Tree
     residual: Tree
     direction: Tree
@@ -60,7 +60,7 @@ def conjugate_gradient(
     least_square = jnp.maximum(trees.epsilon(b) ** 2 * first.square, (goal / size) ** 2)
 
     def unfinished(now: _Search) -> jax.Array:
-        return (now.count < steps) & (now.square > least_square) & ~now.indefinite
+        return (now.taken < steps) & (now.square > least_square) & ~now.indefinite
 
     def iterate(now: _Search) -> _Search:
         product = operator(now.direction)
@@ -69,7 +69,7 @@ def conjugate_gradient(
         v, residual = trees.add_scaled(now.v, length, now.direction), trees.add_scaled(now.residual, -length, product)
         weighted, square, weighted_square = measure(residual)
         direction = trees.add_scaled(weighted, weighted_square / now.weighted_square, now.direction)
-        return _Search(now.count + 1, v, residual, direction, square, weighted_square, curvature <= 0)
+        return _Search(now.taken + 1, v, residual, direction, square, weighted_square, curvature <= 0)
 
     last = jax.lax.while_loop(unfinished, iterate, first)
     v = trees.scale(jnp.where(jnp.isfinite(last.square), size, jnp.nan), last.v)
@@ -80,7 +80,7 @@ def fixed_point(
     operator_at: Callable[[Any], Operator],
     b: Tree,
     steps: int,
-    step_size: chex.Numeric,
+    step_size: jax.Array | float,
     start: Tree = None,
     *,
     goal: chex.Numeric | None = None,

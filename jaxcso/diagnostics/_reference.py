@@ -70,7 +70,8 @@ class SolvedProblem:
             first_residual = inner.residual(inner.objective(None), y0)
             solver: InnerLoop | ProximalGradient = InnerLoop(optax.lbfgs(), _SOLVER_STEPS)
             if problem.inner_prox is not None:
-                solver = ProximalGradient(_PROXIMAL_STEPS, tolerance=10 * trees.epsilon(y0) * first_residual)
+                rounding: Any = 10 * trees.epsilon(y0) * first_residual
+                solver = ProximalGradient(_PROXIMAL_STEPS, tolerance=rounding)
             estimator = aid(problem, solver, steps=_SOLVER_STEPS)
             gradient, state, info = estimator.estimate(jax.random.key(0), whole, estimator.init(whole))
             return flatten(skeleton.select(gradient)), state.y_floats, info, first_residual

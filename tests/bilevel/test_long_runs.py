@@ -232,7 +232,7 @@ def test_everything_that_is_carried_survives_a_checkpoint_and_a_mesh(tmp_path):
         return jaxcso.run(estimator, optax.sgd(0.01), x, key=KEY, steps=steps, **options)
 
     run(3, checkpoint=tmp_path)
-    chex.assert_trees_all_equal(run(8, checkpoint=tmp_path), run(8))
+    chex.assert_trees_all_equal(run(8, checkpoint=tmp_path), run(8, progress=True))
     assert_close(run(8, mesh=mesh).params, run(8).params)
     jaxcso.extend.check_estimator(estimator, x)
 

@@ -103,10 +103,12 @@ class ProximalDescent:
             (jnp.int32(0), self.begin(y0)),
         )
         solution = self.finish(iterate)
+        assert solution.residual is not None
         return dataclasses.replace(solution, capped=~(jnp.minimum(iterate.residual, solution.residual) <= tolerance))
 
     def begin(self, y0: Y) -> Iterate:
-        zero, step_size = jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype), self.solver.step_size
+        zero = jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype)
+        step_size: jax.Array | float | None = self.solver.step_size
         if step_size is None:
             gradient_at = jax.grad(self.inner.objective(self.batches.take(0)))
             step_size = natural_step(gradient_at, y0, gradient_at(y0), _POWER_ITERATIONS if self.steady else 1)
