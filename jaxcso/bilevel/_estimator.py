@@ -220,10 +220,8 @@ def full_precision() -> contextlib.AbstractContextManager[Any]:
 
 
 def _measured(now: _guards.Situation, y: Y) -> Solution:
-    inner, y = InnerProblem(now.oracle.losses, now.x), trees.cast_like(y, now.y)
-    if inner.losses.problem.inner_loss is None:
-        return Solution(y, None, inner)
-    return Solution(y, inner.residual(inner.objective(now.inner_batches.take(now.inner_batches.count - 1)), y), inner)
+    last_batch = now.inner_batches.take(now.inner_batches.count - 1)
+    return Solution.measured(InnerProblem(now.losses, now.x), trees.cast_like(y, now.y), last_batch)
 
 
 def _check_step(made: Step, now: _guards.Situation, state: BilevelState) -> None:

@@ -145,6 +145,11 @@ class Solution:
     capped: jax.Array | None = None  # whether it ended above its tolerance, if it has one
     optimizer_state: Tree = None  # if it is to be carried
 
+    @classmethod
+    def measured(cls, inner: InnerProblem, y: Y, batch: Batch) -> "Solution":
+        has_loss = inner.losses.problem.inner_loss is not None
+        return cls(y, inner.residual(inner.objective(batch), y) if has_loss else None, inner)
+
     def or_worse(self, other: "Solution") -> "Solution":
         """This solution, with the worse report of the two."""
         residual, capped = jax.tree.map(jnp.maximum, (self.residual, self.capped), (other.residual, other.capped))

@@ -1,3 +1,5 @@
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,3 +79,41 @@ def test_float64_reaches_the_solver_under_a_local_setting(float64):
     problem = quadratic(sample_inner=lambda key: jax.random.randint(key, (), 3, 4))
     result = jaxcso.run(jaxcso.direct(problem, solver), optax.sgd(0.0), np.ones(3) + 1e-10, key=KEY, steps=1)
     np.testing.assert_allclose(result.estimator_state.y, (1 + 1e-10) / CURVATURE + 3e-12, rtol=1e-15)
+
+
+def test_all_the_solves_of_a_step_run_side_by_side():
+    everyone = threading.Barrier(5)
+
+    def solve(x, y0, batch):
+        everyone.wait(timeout=60)
+        return x / CURVATURE
+
+    together, in_turn = (
+        estimate(jaxcso.pzobo(quadratic(), solver, directions=2, central=True), ONES)[0]
+        for solver in (jaxcso.BlackBox(solve, workers=5), DENSE)
+    )
+    assert_close(together, in_turn)
+
+
+COUNTED = {
+    "directions": (lambda solver: jaxcso.pzobo(quadratic(), solver, directions=5, chunk_size=4), 6),
+    "tasks": (
+        lambda solver: jaxcso.over_tasks(
+            lambda task: jaxcso.aid(quadratic(sample_inner=jaxcso.deterministic(lambda key: task)), solver, steps=3),
+            batch=jnp.arange(5.0),
+        ),
+        5,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COUNTED)
+def test_chunks_and_a_mesh_add_no_solves(name):
+    (build, solves), calls = COUNTED[name], []
+    estimator = build(jaxcso.BlackBox(lambda x, y0, batch: calls.append(1) or x / CURVATURE))
+    alone, split = (
+        jaxcso.run(estimator, optax.sgd(0.1), ONES, key=KEY, steps=2, mesh=mesh).params
+        for mesh in (None, jax.make_mesh((4,), ("devices",)))
+    )
+    assert_close(alone, split)
+    assert len(calls) == 2 * 2 * solves

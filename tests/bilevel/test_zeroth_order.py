@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxcso
+from tests.methods import Bilevel
 from tests.support import (
     CURVATURE,
     HYPERGRADIENT,
@@ -12,8 +13,10 @@ from tests.support import (
     assert_mean,
     descent,
     estimate,
+    flat,
     gradients,
     quadratic,
+    settled,
     temporary_bytes,
 )
 
@@ -114,3 +117,42 @@ def test_directions_go_through_convolutions_one_at_a_time_on_a_cpu():
 
     assert is_grouped(chunk_size=4)
     assert is_grouped() == (jax.default_backend() != "cpu")
+
+
+ZEROTH_ORDER = [jaxcso.pzobo, jaxcso.hozog]
+
+
+@pytest.mark.parametrize("method", ZEROTH_ORDER)
+def test_as_many_orthogonal_directions_as_entries_are_exact(method, float64):
+    case = Bilevel("nested")
+    estimator = method(case.problem, descent(60, 0.4), directions=4, distribution="orthogonal", central=True)
+    assert_close(flat(estimate(estimator, case.x)[0]), case.exact, 1e-9)
+    with pytest.raises(ValueError, match="directions is 5, but x has 4 entries"):
+        method(case.problem, descent(), directions=5, distribution="orthogonal").init(case.x)
+
+
+EXACT_SOLVER = jaxcso.Solver(lambda x, y0, batch: x / CURVATURE)
+
+
+@pytest.mark.parametrize(
+    ("method", "distribution", "error_kept"),
+    [
+        (jaxcso.pzobo, "orthogonal", 1 - 2 / 3),
+        (jaxcso.pzobo, "gaussian", 1 - 2 / 6),
+        (jaxcso.hozog, "sphere", 1 - 2 / 4),
+    ],
+)
+def test_the_control_variate_keeps_the_mean_and_shrinks_the_variance_at_its_rate(method, distribution, error_kept):
+    options = {"directions": 2, "distribution": distribution, "central": True, "smoothing": 0.1}
+    samples = gradients(method(quadratic(), EXACT_SOLVER, control_variate=True, **options), ONES, 20_000, steps=3)
+    assert_mean(samples, HYPERGRADIENT, resolves=0.03)
+    plain = (1 / (1 - error_kept) - 1) * HYPERGRADIENT @ HYPERGRADIENT  # the variance of the first step
+    assert_mean(np.sum((samples - HYPERGRADIENT) ** 2, axis=1), plain * error_kept**2, resolves=0.1 * plain)
+
+
+def test_at_a_fixed_point_the_control_variate_becomes_exact():
+    estimator = jaxcso.pzobo(quadratic(), EXACT_SOLVER, distribution="orthogonal", control_variate=True, smoothing=0.1)
+    assert estimator.stateful
+    assert_close(settled(estimator, ONES, steps=100)[0], HYPERGRADIENT, 1e-4)
+    with pytest.raises(ValueError, match=r"control_variate needs.*orthogonal"):
+        jaxcso.pzobo(quadratic(), EXACT_SOLVER, distribution="unit", control_variate=True)

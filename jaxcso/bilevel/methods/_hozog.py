@@ -4,11 +4,11 @@ import jax
 import optax
 
 from jaxcso._core.protocol import Estimator
-from jaxcso._core.trees import add_scaled, scale
+from jaxcso._core.trees import add_scaled, dot, scale
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
-from jaxcso.bilevel._directions import Directions
-from jaxcso.bilevel._estimator import Step, build_method
+from jaxcso.bilevel._directions import Directions, Probes
+from jaxcso.bilevel._estimator import Step
 from jaxcso.bilevel._inner_problem import Solution
 from jaxcso.bilevel._losses import Outer
 from jaxcso.bilevel._oracle import BilevelOracle
@@ -25,6 +25,7 @@ def hozog(
     distribution: str = "gaussian",
     central: bool = False,
     chunk_size: int | None = None,
+    control_variate: bool = False,
 ) -> Estimator:
     """A zeroth-order estimate of the whole hypergradient: ``mean_j (f(x + mu u_j, y_j) - f(x, y))/mu u_j``.
 
@@ -38,34 +39,24 @@ def hozog(
         Gu, Liu, Zhang, Geng and Huang, Optimizing Large-Scale Hyperparameters via Automated Learning Algorithm, 2021.
     """
     check_solver(problem, inner)
-    probes = Directions.checked(directions, smoothing, distribution, central, chunk_size)
+    plan = Directions.checked(directions, smoothing, distribution, central, control_variate, chunk_size)
 
-    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, _: None) -> Step:
-        solution = oracle.solve(x, y, batch.solve)
-        f = Outer(*oracle.losses.outer(x, solution.y, batch.outer))
-        mu = probes.mu(x)
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, h: X | None) -> Step:
+        probes = Probes(plan, oracle, x, y, batch.solve)
+        f = Outer(*oracle.losses.outer(x, probes.at_x.y, batch.outer))
 
-        def f_at(sign: int, u: X) -> tuple[jax.Array, Solution]:
-            moved = add_scaled(x, sign, optax.tree.mul(mu, u))
-            solved = oracle.solve(moved, oracle.start(moved), batch.solve)
-            return oracle.outer_loss(moved, solved.y, batch.outer), solved
+        def along(j: jax.Array) -> tuple[X, tuple[Solution, Solution]]:
+            x_ahead, ahead = probes.at(1, j)
+            x_behind, behind = probes.at(-1, j) if central else (x, probes.at_x)
+            f_behind = oracle.outer_loss(x_behind, behind.y, batch.outer) if central else f.value
+            change = (oracle.outer_loss(x_ahead, ahead.y, batch.outer) - f_behind) / (2 if central else 1)
+            if h is not None:
+                change -= dot(h, probes.shift(j))
+            return scale(change, optax.tree.div(probes.u(j), probes.mu)), (ahead, behind)
 
-        def along(u: X) -> tuple[X, Solution]:
-            (f_ahead, ahead), (f_behind, behind) = f_at(1, u), f_at(-1, u) if central else (f.value, solution)
-            change = (f_ahead - f_behind) / (2 if central else 1)
-            return scale(change, optax.tree.div(u, mu)), ahead.or_worse(behind)
+        mean, solution = probes.mean(along)
+        gradient = mean if h is None else optax.tree.add(h, mean)
+        h = None if h is None else add_scaled(h, plan.learning_rate(x), mean)
+        return Step(gradient, solution, h, outer=f)
 
-        gradient, report = probes.mean(along, oracle.key, x, solution)
-        return Step(gradient, report, outer=f)
-
-    guards = [probes.resolves_smoothing, _guards.resolves_outer_loss, _guards.warm_start_keeps_start]
-    return build_method(
-        "hozog",
-        problem,
-        step,
-        solver=inner,
-        settings=probes.settings,
-        guards=guards,
-        differences=True,
-        handles_prox=True,
-    )
+    return plan.estimator("hozog", problem, inner, step, _guards.resolves_outer_loss)

@@ -1,14 +1,14 @@
 """PZOBO: the direct term, plus a zeroth-order estimate of the response of y."""
 
+import jax
 import optax
 from optax.tree import sub
 
 from jaxcso._core.protocol import Estimator
 from jaxcso._core.trees import add_scaled, dot, scale
-from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
-from jaxcso.bilevel._directions import Directions
-from jaxcso.bilevel._estimator import Step, build_method
+from jaxcso.bilevel._directions import Directions, Probes
+from jaxcso.bilevel._estimator import Step
 from jaxcso.bilevel._inner_problem import Solution
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
@@ -24,6 +24,7 @@ def pzobo(
     distribution: str = "gaussian",
     central: bool = False,
     chunk_size: int | None = None,
+    control_variate: bool = False,
 ) -> Estimator:
     """The exact direct term, plus a zeroth-order estimate of the response of y. With samplers this is PZOBO-S.
 
@@ -36,12 +37,16 @@ def pzobo(
         inner: The inner solver.
         directions: Q.
         smoothing: mu. It is widened for an entry of x so large that its dtype would round the step away.
-        distribution: ``"gaussian"``, as published; ``"sphere"``, unit norm with the factor dim(x), which has the same
-            mean; or ``"unit"``, unit norm for each tensor and no factor, as in the authors' code. ``"unit"`` is biased:
-            it divides each tensor's indirect term by the tensor's size.
+        distribution: ``"gaussian"``, as published; ``"orthogonal"``, of norm ``sqrt(dim(x))`` and at right angles, so
+            that Q = dim(x) leaves no variance; ``"sphere"``, unit norm with the factor dim(x); or ``"unit"``, unit norm
+            for each tensor and no factor, as in the authors' code. The first three have the same mean. ``"unit"``
+            divides each tensor's indirect term by the tensor's size.
         central: Whether to solve at ``x - mu u_j`` too: twice the solves, and less error from curvature.
         chunk_size: How many directions to process at once. By default, as many as fit, or on a CPU one at a time
             through convolutions.
+        control_variate: Whether to carry an estimate h of the indirect term, and probe only for its error. The mean
+            stays. The variance then follows the error of h, not the size of the gradient, so on a problem without
+            samplers it vanishes as x settles. h learns a share Q/dim(x) a step, and x must not outrun it.
 
     Example:
         >>> estimator = jaxcso.pzobo(bilevel_problem, jaxcso.InnerLoop(optax.sgd(0.2), 50), directions=5000)
@@ -53,33 +58,23 @@ def pzobo(
         Sow, Ji and Liang, On the Convergence Theory for Hessian-Free Bilevel Algorithms, NeurIPS 2022.
     """
     check_solver(problem, inner)
-    probes = Directions.checked(directions, smoothing, distribution, central, chunk_size)
+    plan = Directions.checked(directions, smoothing, distribution, central, control_variate, chunk_size)
 
-    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, _: None) -> Step:
-        solution = oracle.solve(x, y, batch.solve)
-        f = oracle.outer(x, solution.y, batch.outer)
-        mu = probes.mu(x)
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, h: X | None) -> Step:
+        probes = Probes(plan, oracle, x, y, batch.solve)
+        f = oracle.outer(x, probes.at_x.y, batch.outer)
 
-        def solve_at(sign: int, u: X) -> Solution:
-            moved = add_scaled(x, sign, optax.tree.mul(mu, u))
-            return oracle.solve(moved, oracle.start(moved), batch.solve)
+        def along(j: jax.Array) -> tuple[X, tuple[Solution, Solution]]:
+            _, ahead = probes.at(1, j)
+            _, behind = probes.at(-1, j) if central else (x, probes.at_x)
+            change = dot(sub(ahead.y, behind.y), f.grad_y) / (2 if central else 1)  # mu <delta_j, f_y>
+            if h is not None:
+                change -= dot(h, probes.shift(j))
+            return scale(change, optax.tree.div(probes.u(j), probes.mu)), (ahead, behind)
 
-        def along(u: X) -> tuple[X, Solution]:
-            ahead, behind = solve_at(1, u), solve_at(-1, u) if central else solution
-            change = dot(sub(ahead.y, behind.y), f.grad_y) / (2 if central else 1)
-            return scale(change, optax.tree.div(u, mu)), ahead.or_worse(behind)
+        mean, solution = probes.mean(along)
+        indirect = mean if h is None else optax.tree.add(h, mean)
+        h = None if h is None else add_scaled(h, plan.learning_rate(x), mean)
+        return Step(optax.tree.add(f.grad_x, indirect), solution, h, outer=f)
 
-        indirect, report = probes.mean(along, oracle.key, x, solution)
-        return Step(optax.tree.add(f.grad_x, indirect), report, outer=f)
-
-    guards = [probes.resolves_smoothing, _guards.warm_start_keeps_start]
-    return build_method(
-        "pzobo",
-        problem,
-        step,
-        solver=inner,
-        settings=probes.settings,
-        guards=guards,
-        differences=True,
-        handles_prox=True,
-    )
+    return plan.estimator("pzobo", problem, inner, step)

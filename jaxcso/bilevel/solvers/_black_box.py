@@ -1,7 +1,9 @@
 """Calls a host solver from inside a compiled program."""
 
+import concurrent.futures
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxcso._core import checks
-from jaxcso._core.partition import Skeleton, Tree, is_key
+from jaxcso._core.partition import Skeleton, is_key
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import Batch, X, Y
 
@@ -27,6 +29,8 @@ class BlackBox:
         solve: ``solve(x, y0, batch) -> y``, on NumPy arrays. y has the structure and shapes of y0. The batch is one
             draw of ``sample_inner``, or ``None``; a key in it arrives as its raw data.
         warm_start: Whether y0 is the last step's solution, in place of ``inner_init(x)``.
+        workers: How many threads share the solves of one step, as of :func:`pzobo` or of :func:`over_tasks`. That pays
+            if the solver releases the interpreter's lock or waits for another process. It must then be thread-safe.
 
     Example:
         >>> inner = jaxcso.BlackBox(lambda x, y0, batch: np.linalg.solve(np.diag([1.0, 2.0, 4.0]), x))
@@ -37,9 +41,11 @@ class BlackBox:
     solve: Callable[[X, Y, Batch], Y]
     _: dataclasses.KW_ONLY
     warm_start: bool = False
+    workers: int = 1
 
     def __post_init__(self) -> None:
         checks.function("solve", self.solve, "x", "y0", "batch")
+        object.__setattr__(self, "workers", checks.count("workers", self.workers))
 
 
 def solve_on_host(solver: BlackBox, losses: Losses, x: X, y0: Y, batch: Batch) -> Y:
@@ -55,16 +61,41 @@ def solve_on_host(solver: BlackBox, losses: Losses, x: X, y0: Y, batch: Batch) -
 
     arguments = (x, losses.x_skeleton, y0, losses.y_skeleton, batch)
     arguments = jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else leaf, arguments)
-    dtypes, wide = jax.tree.map(lambda leaf: leaf.dtype, arguments), jax.enable_x64.value
+    leaves, structure = jax.tree.flatten(arguments)
+    dtypes, wide = [leaf.dtype for leaf in leaves], jax.enable_x64.value
+    words = [_to_words(leaf) for leaf in leaves]
+    ranks = [word.ndim for word in words]
 
-    def on_host(words: Tree) -> Tree:
+    def solve_one(words: list[np.ndarray]) -> Y:
         with jax.enable_x64(wide):  # the solver gets copies, which it may overwrite
-            solution = call(*jax.tree.map(_from_words, jax.tree.map(np.array, words), dtypes))
-        return jax.tree.map(_to_words, solution)
+            arrays = [_from_words(np.array(word), dtype) for word, dtype in zip(words, dtypes, strict=True)]
+            return jax.tree.map(_to_words, call(*jax.tree.unflatten(structure, arrays)))
 
-    words, shapes = jax.tree.map(_to_words, arguments), jax.eval_shape(functools.partial(jax.tree.map, _to_words), y0)
-    solution = jax.pure_callback(on_host, shapes, words, vmap_method="sequential")
+    shapes = jax.eval_shape(functools.partial(jax.tree.map, _to_words), y0)
+    solve_all = functools.partial(_for_each_lane, solve_one, ranks, solver.workers)
+    solution = jax.pure_callback(solve_all, shapes, words, vmap_method="expand_dims")
     return jax.tree.map(lambda leaf, model: _from_words(leaf, model.dtype), solution, y0)
+
+
+def _for_each_lane(solve: Callable[[list[np.ndarray]], Y], ranks: list[int], workers: int, arguments: list[Any]) -> Y:
+    """Under `vmap` the arguments have leading axes beyond their ranks, of length 1 where they do not vary."""
+    arguments, extra = [np.asarray(argument) for argument in arguments], arguments[0].ndim - ranks[0]
+    shape = np.broadcast_shapes(*(argument.shape[:extra] for argument in arguments))
+    varies = [math.prod(argument.shape[:extra]) > 1 for argument in arguments]
+    lanes = [np.broadcast_to(argument, shape + argument.shape[extra:]) for argument in arguments]
+    distinct: list[list[np.ndarray]] = []
+    sources = []
+    for index in np.ndindex(shape):
+        lane = [argument[index] for argument in lanes]
+        # Chunks and meshes are padded with copies of the last item, which need no solve of their own.
+        if not distinct or any(
+            v and not np.array_equal(a, b) for v, a, b in zip(varies, lane, distinct[-1], strict=True)
+        ):
+            distinct.append(lane)
+        sources.append(len(distinct) - 1)
+    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        solutions = list((pool.map if min(workers, len(distinct)) > 1 else map)(solve, distinct))
+    return jax.tree.map(lambda *leaves: np.stack(leaves)[sources].reshape(shape + leaves[0].shape), *solutions)
 
 
 def _is_wide(dtype: Any) -> bool:

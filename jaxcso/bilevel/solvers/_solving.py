@@ -28,8 +28,7 @@ def solve(
         y = solve_traced(solver, inner.losses, inner.x, y0, batch)
     else:
         y = solve_on_host(solver, inner.losses, inner.x, y0, batch)
-    has_loss = inner.losses.problem.inner_loss is not None
-    return Solution(y, inner.residual(inner.objective(batch), y) if has_loss else None, inner)
+    return Solution.measured(inner, y, batch)
 
 
 def solver_batches(solver: InnerSolver) -> Batches:
