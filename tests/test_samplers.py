@@ -52,6 +52,27 @@ def test_a_sound_sampler_is_not(name, recwarn):
     assert not recwarn.list
 
 
+FROM_AN_ITEM = {
+    "whole": lambda item: lambda key: item["train"],
+    "fixed rows": lambda item: lambda key: 2 * item["train"][:2],
+    "drawn rows": lambda item: lambda key: item["train"][random.randint(key, (2,), 0, 3)],
+}
+
+
+@pytest.mark.parametrize("name", FROM_AN_ITEM)
+def test_a_result_that_comes_from_a_traced_item_is_not_frozen(name, recwarn):
+    jax.make_jaxpr(lambda item: warn_if_key_is_ignored("sample", FROM_AN_ITEM[name](item)))({"train": DATA})
+    assert not recwarn.list
+
+
+@pytest.mark.parametrize(
+    "sample", [lambda item: (2 * item, next(LOADER))[1], lambda item: item[GENERATOR.integers(3, size=40)]]
+)
+def test_a_traced_item_does_not_hide_a_frozen_draw(sample):
+    with pytest.warns(RuntimeWarning, match=r"run\(make_estimator, ..., data=loader\)"):
+        jax.make_jaxpr(lambda item: warn_if_key_is_ignored("sample", lambda key: sample(item)))(DATA)
+
+
 def test_traced_data_is_not_taken_for_a_changing_constant(recwarn):
     jax.make_jaxpr(lambda data: warn_if_key_is_ignored("sample", lambda key: random.choice(key, 2 * data)))(DATA)
     assert not recwarn.list

@@ -11,7 +11,7 @@ from experiments.benchmark.timing import Row, compare
 from experiments.harness import files, machine
 from experiments.harness.tables import format_table
 
-WORKLOADS = ("logistic", "sine", "representation", "lenet", "newsgroups", "convolution")
+WORKLOADS = ("logistic", "sine", "representation", "lenet", "newsgroups", "convolution", "loader")
 PARTS = (*WORKLOADS, *scaling.PARTS)
 PEERS = ("torch", "torchopt", "jaxopt", "optimistix")
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import itertools
 import numbers
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,7 +28,8 @@ def deterministic(sampler: Callable[_Arguments, Tree]) -> Callable[_Arguments, T
     """Marks a sampler that ignores its key on purpose, so that estimators do not warn of it.
 
     A sampler is traced, not called at each step. So NumPy's generator or ``next(loader)`` inside one gives the same
-    draw for ever, and an estimator's ``init`` warns of any sampler whose result does not come from its key.
+    draw for ever, and an estimator's ``init`` warns of any sampler whose result comes neither from its key nor
+    from a traced value, such as an item of ``run(..., data=loader)``.
 
     Args:
         sampler: Any sampler of a problem, or of a builder in :mod:`jaxcso.problems`. Apply this outside ``jax.jit``.
@@ -58,8 +60,9 @@ def warn_if_key_is_ignored(name: str, sample: Callable[[chex.PRNGKey], Tree] | N
     if cause is not None:
         warnings.warn(
             f"{name} {cause}, so every step gets the same draw. A sampler is traced once, and NumPy's generator or "
-            "next(loader) inside it is not called again. Draw with jax.random from the key, indexing an array if the "
-            "data is stored. If a constant is meant, wrap the sampler in jaxcso.deterministic.",
+            "next(loader) inside it is not called again. Pass a loader as run(make_estimator, ..., data=loader), "
+            "or draw with jax.random from the key, indexing an array if the data is stored. If a constant is meant, "
+            "wrap the sampler in jaxcso.deterministic.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -78,8 +81,7 @@ def _frozen_part(sample: Callable[[chex.PRNGKey], Tree]) -> str | None:
         first = trace()
         if _constant_is_meant.get() or first.calls_host() or not any(leaf.size for leaf in first.shapes):
             return None
-        _, (uses_key,) = partial_eval.dce_jaxpr(first.closed.jaxpr, [True] * len(first.shapes))
-        if not uses_key:
+        if not _can_vary(first):
             return "returns a value that does not depend on its key"
         before, after = (list(_constants(traced.closed)) for traced in (first, trace()))
     except jax.errors.JAXTypeError:  # it reads its key on the host, which works outside jit and is refused inside
@@ -89,6 +91,13 @@ def _frozen_part(sample: Callable[[chex.PRNGKey], Tree]) -> str | None:
     if len(before) == len(after) and all(map(_same, before, after)):
         return None
     return "takes part of its result from something other than its key, which changes from call to call"
+
+
+def _can_vary(sampler: Traced) -> bool:
+    """Whether the result comes from the key, or from a traced value that it closes over, such as an item or a task."""
+    opened = Traced(lambda arguments: sampler(*arguments), (jax.eval_shape(jax.random.key, 0), sampler.constants))
+    _, (uses_key, *used) = partial_eval.dce_jaxpr(opened.closed.jaxpr, [True] * len(sampler.shapes))
+    return uses_key or is_traced(list(itertools.compress(sampler.constants, used)))
 
 
 def _constants(program: Any) -> Iterator[Any]:

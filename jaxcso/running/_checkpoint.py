@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxcso._core.protocol import plain_settings
 from jaxcso.running import _layout, _processes, _storage
+from jaxcso.running._bookmark import Bookmark
 from jaxcso.running._compiling import Compiler
 from jaxcso.running._history import Spacing
 from jaxcso.running._result import Position
@@ -53,7 +54,8 @@ class Checkpoints:
         saved = jax.tree.unflatten(jax.tree.structure(template), map(arrays.get, _layout.named_leaves(template)))
         carry, chosen = self._compiler.place((saved.run, saved.chosen))
         spacing = manifest["spacing"] and Spacing(**manifest["spacing"])
-        restored = Position(manifest["steps"], carry, chosen, saved.history, spacing, manifest.get("injected"))
+        injected, bookmark = manifest.get("injected"), Bookmark(**manifest["data"]) if "data" in manifest else None
+        restored = Position(manifest["steps"], carry, chosen, saved.history, spacing, injected, bookmark, position.item)
         return restored.with_injected(position.injected)
 
     def save(self, position: Position) -> None:
@@ -102,6 +104,8 @@ class Checkpoints:
         }
         if position.injected is not None:
             manifest["injected"] = {name: np.asarray(value).tolist() for name, value in position.injected.items()}
+        if position.bookmark is not None:
+            manifest["data"] = dataclasses.asdict(position.bookmark)
         unfinished = self._folder / f"unfinished_{position.steps:010d}"
         self._remove_unfinished()
         _storage.write(unfinished, manifest, _layout.named_leaves(contents))

@@ -1,21 +1,28 @@
-"""Runs the loop in short compiled chunks, with the progress bar, checkpoints and signals between them."""
+"""Runs the loop in short compiled chunks, with data, callbacks, the progress bar, saves and signals between them."""
 
 import contextlib
 import dataclasses
+import math
 import pathlib
 import signal
 import time
+import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxcso._backend.program import Program
 from jaxcso._core.partition import Skeleton, Tree, is_traced
 from jaxcso.running import _folder, _processes, _storage
+from jaxcso.running._bookmark import Bookmark
+from jaxcso.running._callback import Callback, asks_to_stop, with_result
 from jaxcso.running._checkpoint import Checkpoints
 from jaxcso.running._compiling import Compiler
 from jaxcso.running._history import Spacing, check_can_extend, first_rows
+from jaxcso.running._items import Stack
 from jaxcso.running._loop import Carry, Span
+from jaxcso.running._reader import Reader
 from jaxcso.running._result import Interrupted, Position
 from jaxcso.running._signals import deferred_signals
 from jaxcso.running._verdict import Verdict
@@ -35,6 +42,43 @@ class Between:
     folder: pathlib.Path | None
     save_every: int | None
     verdict: Verdict
+    reader: Reader | None
+    callback: Callback | None
+    given_skeleton: Skeleton  # for the results that the user gets
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chunk:
+    start: int
+    stop: int
+    final: bool  # whether the steps or the data end here
+    items: Stack | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reached:
+    """The run so far. It is replaced in one assignment, so that an interrupt at any moment finds it whole."""
+
+    earlier: Position
+    spacing: Spacing
+    stop: int
+    carry: Carry
+    chosen: Tree
+    pieces: tuple[Any, ...] = ()  # the rows since `earlier`, which are joined only when they are needed
+    final: bool = False
+    bookmark: Bookmark | None = None
+    item: Stack | None = None
+
+    @classmethod
+    def at(cls, position: Position, spacing: Spacing) -> "_Reached":
+        return cls(position, spacing, position.steps, position.carry, position.chosen)
+
+    def position(self) -> Position:
+        if not self.pieces:
+            return self.earlier
+        rows = jax.tree.map(lambda *columns: np.concatenate(columns), *self.pieces)
+        position = self.earlier.advanced(self.stop, self.carry, self.chosen, rows, self.spacing, final=self.final)
+        return dataclasses.replace(position, bookmark=self.bookmark, item=self.item)
 
 
 def run_in_chunks(
@@ -46,35 +90,27 @@ def run_in_chunks(
     spacing: Spacing,
     between: Between,
 ) -> Position:
+    reader, callback, save_every = between.reader, between.callback, between.save_every
     all_rows = spacing.rows(0, steps, final=True)
-    rows = min(_MOST_ROWS, 2 ** (all_rows - 1).bit_length())
-    example = (position.carry, skeleton, key, Span.of(0, 0, spacing.every, False))
-    advance = compiler.advancer(example, rows, None)
-    if is_traced((example, advance.data)):
-        raise ValueError(
-            "progress and checkpoint act between compiled chunks, and this run is inside jit or vmap. "
-            "Leave them out here, or call run outside."
-        )
+    rows = min(_MOST_ROWS, 2 ** (all_rows - 1).bit_length()) if callback is None else 1  # in one chunk
+    items = None if reader is None else reader.empty_stack(math.inf if callback is None else spacing.every)
+    position, advance = _compiled(compiler, position, (skeleton, key, Span.of(0, 0, spacing.every, False), items), rows)
     check_can_extend(position.history, advance.shapes[2], all_rows)
-    if position.carry.capped is None and (capped := advance.shapes[0].capped):  # only a traced step shows these
-        counts = compiler.place({name: np.int32(0) for name in capped})
-        position = dataclasses.replace(position, carry=dataclasses.replace(position.carry, capped=counts))
-        advance = compiler.advancer((position.carry, *example[1:]), rows, None)
 
-    # `reached` changes in one assignment, so that an interrupt at any moment finds it whole.
-    reached: tuple[int, Carry, Tree, tuple[Any, ...]]
-
-    def current() -> Position:
-        stop, carry, chosen, pieces = reached
-        if not pieces:
-            return position
-        new_rows = jax.tree.map(lambda *columns: np.concatenate(columns), *pieces)
-        return position.advanced(stop, carry, chosen, new_rows, spacing, final=stop == steps)
+    def chunk_from(start: int, length: int) -> _Chunk:
+        stop = min(steps, start + length, (start // spacing.every + rows) * spacing.every)
+        if save_every:
+            stop = min(stop, (start // save_every + 1) * save_every)
+        if reader is None:
+            return _Chunk(start, stop, stop == steps, None)
+        fetched = reader.fetch(min(stop, start + reader.capacity), steps)
+        stops, ended = _processes.votes(fetched.stop, reader.ended).T
+        return _Chunk(start, int(stops.min()), stops.min() == steps or ended.any(), compiler.place(fetched.stack))
 
     with contextlib.ExitStack() as stack:
         # Entered first, so that a SIGTERM ends the process only after the folder is released.
         request = stack.enter_context(deferred_signals(signal.SIGINT, *([signal.SIGTERM] if between.folder else [])))
-        saves, save_every = None, between.save_every
+        saves = None
         if between.folder is not None:
             _storage.require_orbax()
             unwritable = stack.enter_context(_folder.claimed(between.folder))
@@ -86,44 +122,94 @@ def run_in_chunks(
                     f"checkpoint is {between.folder}, which cannot be a folder to write to ({unwritable}). "
                     "Pass another path; to go on from its saves, copy them there."
                 )
+        if position.steps == steps:
+            return position
         bar = stack.enter_context(_progress_bar(between.progress, position.steps, steps))
-        reached = (position.steps, position.carry, position.chosen, ())
-        length, saved_at = 1, time.monotonic()
+        reached = _Reached.at(position, spacing)
+        length, saved_at, stopped, failure = 1, time.monotonic(), False, None
         review_every = spacing.every * max(_LIVE_REVIEWS, all_rows // _LIVE_REVIEWS)
         try:
-            while (start := reached[0]) < steps:
-                began = time.monotonic()
-                stop = min(steps, start + length, (start // spacing.every + rows) * spacing.every)
-                if save_every:
-                    stop = min(stop, (start // save_every + 1) * save_every)
-                span = Span.of(start, stop, spacing.every, stop == steps)
-                carry, chosen, buffer, value = advance((reached[1], skeleton, key, span))
-                piece = jax.tree.map(np.copy, first_rows(buffer, spacing.rows(start, stop, final=stop == steps)))
-                keep = len(piece["step"]) or not reached[3]
-                reached, now = (stop, carry, chosen, (*reached[3], piece) if keep else reached[3]), time.monotonic()
+            if reader is not None:
+                reader.seek(position.steps, position.bookmark, lambda: request.number)
+            upcoming: _Chunk | None = None
+            while not (reached.final or stopped):
+                began, chunk = time.monotonic(), upcoming or chunk_from(reached.stop, length)
+                start, stop = chunk.start, chunk.stop
+                if stop == start:  # a resumed run's data has nothing more
+                    break
+                span = Span.of(start, stop, spacing.every, chunk.final)
+                carry, chosen, buffer, value = advance((reached.carry, skeleton, key, span, chunk.items))
+                # The call returns before its work is done, so the loader runs meanwhile, and needs no thread.
+                upcoming = None if reader is None or chunk.final else chunk_from(stop, length)
+                piece = jax.tree.map(np.copy, first_rows(buffer, spacing.rows(start, stop, final=chunk.final)))
+                pieces = (*reached.pieces, piece) if len(piece["step"]) or not reached.pieces else reached.pieces
+                read = (None, None) if reader is None else (reader.bookmark(stop), reader.item(stop - 1))
+                reached = _Reached(reached.earlier, spacing, stop, carry, chosen, pieces, chunk.final, *read)
+                now = time.monotonic()
                 if bar is not None:
                     bar.set_postfix(value=f"{np.mean(np.asarray(value)):.4g}", refresh=False)
                     bar.update(stop - start)
+                if callback is not None and len(piece["step"]):
+                    reached = dataclasses.replace(_Reached.at(reached.position(), spacing), final=chunk.final)
+                    try:
+                        stopped = asks_to_stop(callback, piece, reached.earlier.as_result(between.given_skeleton))
+                    except BaseException as error:
+                        stopped, failure = True, error
                 pace = (stop - start) / max(now - began, 1e-6)
-                lengths, overdue, signals = _processes.votes(
+                lengths, overdue, signals, stops = _processes.votes(
                     max(1, min(int(pace * _CHUNK_SECONDS), _MOST_GROWTH * length, 2**30)),
                     now - saved_at > _DEFAULT_SAVE_SECONDS,
                     request.number,
+                    stopped,
                 ).T
-                length, stopping = int(lengths.min()), signals.any()
+                length, stopped, last = int(lengths.min()), stops.any(), chunk.final or stops.any() or signals.any()
                 due = stop % save_every == 0 if save_every else overdue.any()
                 # A diverged state must not push out the saves that a gentler optimizer could go on from.
-                if saves and (due or stopping or stop == steps) and np.asarray(carry.diverged_at) < 0:
-                    saves.save(current())
+                if saves and (due or last) and np.asarray(carry.diverged_at) < 0:
+                    saves.save(reached.position())
                     saved_at = time.monotonic()
-                if stopping or (stop == steps and request.number):
+                if signals.any() or (last and request.number):
                     request.number = max(request.number, int(signals.max()))
                     raise KeyboardInterrupt
-                if between.progress and stop < steps and stop // review_every > start // review_every:
-                    between.verdict.so_far(current())
+                if between.progress and not last and stop // review_every > start // review_every:
+                    between.verdict.so_far(reached.position())
         except KeyboardInterrupt:
-            raise Interrupted(current().as_result(skeleton)) from None
-    return current()
+            raise Interrupted(reached.position().as_result(between.given_skeleton)) from None
+        finally:
+            if reader is not None:
+                reader.used_until(reached.stop)
+
+    position = reached.position()
+    if failure is not None:
+        raise with_result(failure, "callback raised this", position.as_result(between.given_skeleton))
+    if reader is not None and position.steps < steps and not stopped:
+        if reader.failure is not None:
+            source = f"data failed at step {position.steps:,}"
+            raise with_result(reader.failure, source, position.as_result(between.given_skeleton))
+        warnings.warn(
+            f"data ended at step {position.steps:,}, and the run with it, short of steps={steps:,}. The result holds "
+            "the steps made. Repeat the data for more, as Grain's .repeat() does, or lower steps.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return position
+
+
+def _compiled(
+    compiler: Compiler, position: Position, example: tuple[Skeleton, jax.Array, Span, Stack | None], rows: int
+) -> tuple[Position, Program]:
+    """The program of a chunk, and the position with the carry that it takes."""
+    advance = compiler.advancer((position.carry, *example), rows, None)
+    if is_traced((position.carry, example, advance.data)):
+        raise ValueError(
+            "data, callback, progress and checkpoint act between compiled chunks, and this run is inside jit or vmap. "
+            "Leave them out here, or call run outside."
+        )
+    if position.carry.capped is None and (capped := advance.shapes[0].capped):  # only a traced step shows these
+        counts = compiler.place({name: np.int32(0) for name in capped})
+        position = dataclasses.replace(position, carry=dataclasses.replace(position.carry, capped=counts))
+        advance = compiler.advancer((position.carry, *example), rows, None)
+    return position, advance
 
 
 def _progress_bar(wanted: bool, initial: int, total: int) -> contextlib.AbstractContextManager[Any]:

@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import inspect
+import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -14,6 +16,7 @@ from jax.sharding import AxisType, Mesh
 from jaxcso._backend.program import Program, on_device
 from jaxcso._core.partition import Skeleton, Static, Tree, is_traced
 from jaxcso._core.protocol import Estimator
+from jaxcso.running._items import Stack
 from jaxcso.running._loop import Carry, Loop, Span
 
 _PROGRAMS_PER_ESTIMATOR = 16
@@ -37,9 +40,12 @@ class _Cache(weakref.WeakKeyDictionary[_Settings, Programs]):
         return _Cache, ()  # a pickled estimator leaves its programs behind
 
 
-def programs_of(estimator: Estimator) -> Programs:
-    """They are kept on the estimator, so that it can be freed even if they refer back to it."""
-    cache = vars(estimator).setdefault("_programs", _Cache())
+def programs_of(owner: Estimator | Callable[[Tree], Estimator]) -> Programs:
+    """They are kept on the estimator or its maker, so that it can be freed even if they refer back to it."""
+    owner = getattr(owner, "__func__", owner)
+    if not isinstance(owner, Estimator | types.FunctionType | functools.partial):
+        return Programs()  # a new attribute could break an object of the user's, such as a module
+    cache = vars(owner).setdefault("_programs", _Cache())
     return cache.setdefault(_current_settings.eval_shape(), Programs())
 
 
@@ -51,8 +57,10 @@ class Compiler:
     def program(self, label: Hashable, function: Callable[[Tree], Tree], example: Tree) -> Program:
         """`label` must tell `function` from every other one made of the same estimator."""
         leaves, structure = jax.tree.flatten(example)
-        identity = (label, self.mesh, structure, tuple(map(jax.typeof, leaves)))
-        programs = programs_of(self.loop.estimator)
+        # Methods of one class share their attributes, and so do a function and its wrapper.
+        maker = self.loop.make_estimator
+        identity = (label, weakly(maker), self.mesh, structure, tuple(map(jax.typeof, leaves)))
+        programs = self._programs
         if identity in programs:
             programs.move_to_end(identity)
             return programs[identity]
@@ -63,18 +71,24 @@ class Compiler:
                 programs.popitem(last=False)
         return program
 
-    def starter(self, x: Tree, skeleton: Skeleton) -> Program:
-        return self.program(("start", self._parts()), lambda arguments: self.loop.start(*arguments), (x, skeleton))
+    def starter(self, example: tuple[Tree, Skeleton, Stack | None]) -> Program:
+        return self.program(("start", self._parts()), lambda arguments: self.loop.start(*arguments), example)
 
-    def advancer(self, example: tuple[Carry, Skeleton, jax.Array, Span], rows: int, length: int | None) -> Program:
+    def advancer(
+        self, example: tuple[Carry, Skeleton, jax.Array, Span, Stack | None], rows: int, length: int | None
+    ) -> Program:
         return self.program(
-            ("advance", self._parts(), rows, length),
+            ("advance", self._parts(), self.loop.longest_block, rows, length),
             lambda arguments: self.loop.advance(*arguments, rows=rows, length=length),
             example,
         )
 
     def place(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda leaf: on_device(leaf, self.mesh), tree)
+
+    @functools.cached_property
+    def _programs(self) -> Programs:
+        return programs_of(self.loop.make_estimator or self.loop.estimator)
 
     def _parts(self) -> Hashable:
         loop = self.loop

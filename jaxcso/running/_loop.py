@@ -20,10 +20,11 @@ from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import Estimate, Estimator, Info, halves
 from jaxcso._core.trees import size_in_bytes
 from jaxcso.running._history import make_row, require_room
+from jaxcso.running._items import Stack
 from jaxcso.running._line_search import Search, check_can_search, search_step
 from jaxcso.running._outputs import OUTPUTS
 
-_LONGEST_BLOCK = 256
+LONGEST_BLOCK = 256
 _OUTPUT_STREAM, REVIEW_STREAM = np.uint32(2**32 - 1), np.uint32(2**32 - 2)  # no step has these numbers
 
 
@@ -59,17 +60,29 @@ class Span:
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    estimator: Estimator
+    estimator: Estimator  # with `make_estimator`, that of an abstract item, good only for reading its attributes
     optimizer: optax.GradientTransformation
     output: str
     weights: Callable[[Any], Any] | None
     evaluate: Callable[[Tree, Any], Any] | None
+    make_estimator: Callable[[Tree], Estimator] | None = None
+    longest_block: int = LONGEST_BLOCK
 
-    def start(self, x: Tree, skeleton: Skeleton) -> Carry:
-        optimizer_state = self.optimizer.init(x)
-        state, optimizer_state = jax.tree.map(strongly_typed, (self.estimator.init(skeleton.fill(x)), optimizer_state))
+    def estimator_of(self, items: Stack | None, index: Any = 0) -> Estimator:
+        return (
+            self.estimator if self.make_estimator is None or items is None else self.make_estimator(items.item(index))
+        )
+
+    def start(self, x: Tree, skeleton: Skeleton, first: Stack | None) -> Carry:
+        state, optimizer_state = self.estimator_of(first).init(skeleton.fill(x)), self.optimizer.init(x)
+        state, optimizer_state = jax.tree.map(strongly_typed, (state, optimizer_state))
         search = None
         if contains(optimizer_state, LINE_SEARCHES):
+            if first is not None:
+                raise ValueError(
+                    "optimizer has a line search, which needs the same objective at every step, and data changes it. "
+                    "Pass an optimizer such as optax.adam, or close over one fixed batch and leave data out."
+                )
             check_can_search(self.estimator, optimizer_state)
             draw = halves(self.estimator)[0]
             info = jax.eval_shape(lambda: self._estimate(skeleton, draw(jax.random.key(0)), x, state)[2])
@@ -86,18 +99,27 @@ class Loop:
         return jax.tree.map(lambda a, b: jnp.where(weighted, a, b), chosen, carry.params)
 
     def advance(
-        self, carry: Carry, skeleton: Skeleton, key: jax.Array, span: Span, *, rows: int, length: int | None
+        self,
+        carry: Carry,
+        skeleton: Skeleton,
+        key: jax.Array,
+        span: Span,
+        items: Stack | None,
+        *,
+        rows: int,
+        length: int | None,
     ) -> tuple[Carry, Tree, dict[str, Any], jax.Array]:
         """The new carry, the output, a buffer of `rows` history rows, and the last value.
 
         With the span's `length` known the outer loop is a scan; without it, the same body under a traced bound.
+        `items` starts with that of the span's first step.
         """
         capped, carry = carry.capped, dataclasses.replace(carry, capped=None)
         draw = Traced(lambda step: self._draw(key, step), span.start)
         example = (carry, draw.shapes, span.start)
-        step = Traced(lambda arguments: self._step(skeleton, *arguments), example)
+        step = Traced(lambda arguments: self._step_on(items, span.start, skeleton, *arguments), example)
         evaluate = Traced(lambda carry: self._evaluate(skeleton, carry), carry)
-        block = _block_length(draw, key)
+        block = min(self.longest_block, _block_length(draw, key))
         # No count is negative, so `lax.div` and `lax.rem` do: `//` and `%` would compile kernels to mend the sign.
 
         def make_steps(loop: tuple[Any, ...], draws: Tree, first: jax.Array, stop: jax.Array) -> tuple[Any, ...]:
@@ -139,10 +161,21 @@ class Loop:
         return carry, self.chosen_params(carry), buffer, info.value
 
     def _draw(self, key: jax.Array, step: jax.Array) -> tuple[Tree, jax.Array | None]:
-        draws = halves(self.estimator)[0](jax.random.fold_in(key, step))
+        draws = jax.random.fold_in(key, step)
+        if self.make_estimator is None:  # otherwise the samplers come with the step's item
+            draws = halves(self.estimator)[0](draws)
         if self.output != "random":
             return draws, None
         return draws, jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, _OUTPUT_STREAM), step))
+
+    def _step_on(
+        self, items: Stack | None, start: jax.Array, skeleton: Skeleton, carry: Carry, drawn: Any, step: jax.Array
+    ) -> tuple[Carry, Info]:
+        if items is None:
+            return self._step(skeleton, carry, drawn, step)
+        (key, uniform), estimator = drawn, self.estimator_of(items, step - start)
+        loop = dataclasses.replace(self, estimator=estimator)
+        return loop._step(skeleton, carry, (halves(estimator)[0](key), uniform), step)
 
     def _step(self, skeleton: Skeleton, carry: Carry, drawn: tuple[Tree, Any], step: jax.Array) -> tuple[Carry, Info]:
         x, state, search, (draws, uniform) = carry.params, carry.estimator_state, carry.search, drawn
@@ -192,7 +225,7 @@ def _block_length(draw: Traced, key: jax.Array) -> int:
     if draw.calls_host() or "threefry" not in str(jax.random.key_impl(key)):
         return 1
     fitting = max(1, hardware.limits().block_bytes // draw.footprint())
-    return min(_LONGEST_BLOCK, 2 ** (fitting.bit_length() - 1))
+    return 2 ** (fitting.bit_length() - 1)
 
 
 def _check_estimate(x: Tree, gradient: Tree, state: Any, new_state: Any, info: Any) -> None:

@@ -1,14 +1,16 @@
 """What a run returns."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
 from jaxcso._core.partition import Skeleton, Tree
 from jaxcso._core.protocol import Doubts
+from jaxcso.running._bookmark import Bookmark
 from jaxcso.running._history import Spacing, first_rows, join
 from jaxcso.running._injected import injected, with_new_values
+from jaxcso.running._items import Stack
 from jaxcso.running._loop import Carry
 
 
@@ -43,10 +45,12 @@ class Result:
     _capped: Any = dataclasses.field(default=None, repr=False)
     _search: Any = dataclasses.field(default=None, repr=False)
     _injected: Any = dataclasses.field(default=None, repr=False)
+    # Not part of the tree, so that results on different data have one structure. It is only a short cut for resuming.
+    _bookmark: ClassVar[Bookmark | None] = None
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C in a run with ``progress`` or ``checkpoint``.
+    """Ctrl-C in a run with ``progress``, ``checkpoint``, ``data`` or ``callback``.
 
     Attributes:
         result: The work done so far, which ``resume=`` takes. In a notebook it is ``sys.last_value.result``.
@@ -73,6 +77,8 @@ class Position:
     history: Any  # None before the first step
     spacing: Spacing | None
     injected: dict[str, Any] | None  # the values that `optax.inject_hyperparams` was given
+    bookmark: Bookmark | None = None  # the state of `data`
+    item: Stack | None = None  # the latest, or before any step the first that was read
 
     def advanced(
         self, stop: int, carry: Carry, chosen: Tree, buffer: dict[str, Any], spacing: Spacing, *, final: bool
@@ -82,11 +88,11 @@ class Position:
         history = (
             (rows, spacing) if self.history is None else join(self.history, self.spacing, self.steps, rows, spacing)
         )
-        return Position(stop, carry, chosen, *history, self.injected)
+        return Position(stop, carry, chosen, *history, self.injected, self.bookmark, self.item)
 
     def as_result(self, skeleton: Skeleton, doubts: Doubts | None = None) -> Result:
         carry = self.carry
-        return Result(
+        result = Result(
             params=skeleton.fill(self.chosen),
             last_params=skeleton.fill(carry.params),
             history=jax.device_put(self.history),
@@ -102,13 +108,16 @@ class Position:
             _search=carry.search,
             _injected=self.injected,
         )
+        if self.bookmark is not None:
+            vars(result)["_bookmark"] = self.bookmark
+        return result
 
     @classmethod
     def of_result(cls, result: Result, skeleton: Skeleton) -> "Position":
         states = (result.estimator_state, result.optimizer_state)
         tallies = (result._output, result._samples, result.diverged_at, result._capped, result._search)
         carry, chosen = Carry(skeleton.select(result.last_params), *states, *tallies), skeleton.select(result.params)
-        return cls(result.steps, carry, chosen, result.history, result._spacing, result._injected)
+        return cls(result.steps, carry, chosen, result.history, result._spacing, result._injected, result._bookmark)
 
     def with_injected(self, now: dict[str, Any] | None) -> "Position":
         """The position for an optimizer that starts from these injected values."""

@@ -1,8 +1,9 @@
 """`run`: an estimator and an optimizer, from start to finish."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any
 
 import jax
@@ -15,19 +16,22 @@ from jaxcso._core.partition import Skeleton, Tree, split, split_parameters
 from jaxcso._core.protocol import Estimator, check_estimator
 from jaxcso.running import _layout, _overflow
 from jaxcso.running._budget import steps_within
+from jaxcso.running._callback import Callback
 from jaxcso.running._chunks import Between, run_in_chunks
 from jaxcso.running._compiling import Compiler, using_mesh
 from jaxcso.running._folder import local_folder
 from jaxcso.running._history import Spacing, check_can_extend
 from jaxcso.running._injected import injected
-from jaxcso.running._loop import Loop, Span, most_cells
+from jaxcso.running._items import Stack
+from jaxcso.running._loop import LONGEST_BLOCK, Loop, Span, most_cells
 from jaxcso.running._outputs import OUTPUTS
+from jaxcso.running._reader import Reader
 from jaxcso.running._result import Position, Result
 from jaxcso.running._verdict import Verdict
 
 
 def run(
-    estimator: Estimator,
+    estimator: Estimator | Callable[[Tree], Estimator],
     optimizer: optax.GradientTransformation,
     x0: Tree,
     *,
@@ -43,24 +47,28 @@ def run(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     mesh: Mesh | None = None,
+    data: Iterable[Tree] | None = None,
+    callback: Callback | None = None,
 ) -> Result:
     """Minimises with an estimator and an optax optimizer, in one compiled loop.
 
     Step t = 0, 1, ... uses ``jax.random.fold_in(key, t)``, so the result does not depend on recording, progress,
-    checkpoints or devices, beyond rounding. Without ``progress`` and ``checkpoint`` it is pure, and works inside
-    ``jit`` and ``vmap``. A second call with the same estimator and optimizer compiles nothing.
+    callbacks, checkpoints or devices, beyond rounding. Without ``progress``, ``checkpoint``, ``data`` and ``callback``
+    it is pure, and works inside ``jit`` and ``vmap``. A second call with the same estimator and optimizer compiles
+    nothing.
 
     If an update is not finite, the parameters and the output freeze at their last finite values, and
     ``result.diverged_at`` is that step. Outside ``jit`` and ``vmap``, a warning says so. The same goes for
     ``result.doubts``, the reasons found to distrust the gradients, of which ``progress`` also warns during the run.
 
     Args:
-        estimator: The gradient estimator.
+        estimator: The gradient estimator. With ``data``, a function ``make_estimator(item) -> Estimator``, which is
+            traced. The state passes from each item's estimator to the next one's.
         optimizer: An optax optimizer. It is handed ``value=info.value``. One with a line search, such as
             ``optax.lbfgs``, needs an estimator that is ``deterministic``.
         x0: The start: a pytree. Leaves that are not floats pass through unchanged.
         key: A JAX key, of either style.
-        steps: The number of steps, those of a resumed run included.
+        steps: The number of steps, those of a resumed run included. By default, ``len(data)``.
         budget: In place of ``steps``: make as many steps as this many draws pay for, on average.
         output: ``"last"``; or the ``"average"`` or a ``"random"`` one of the points where gradients were taken.
         weights: ``weights(count)``: the weight of a step's point in the average or the random choice.
@@ -72,13 +80,19 @@ def run(
         checkpoint: A folder to save to, and to resume from if it holds a save. It needs the ``checkpoint`` extra.
         checkpoint_every: The steps between saves. By default, a save is made about once a minute.
         mesh: Devices over which to split outer samples, directions, tasks and batches.
+        data: An iterable of pytrees of arrays, of fixed shapes. Step t gets item t, in a resumed run too: an iterator
+            with ``get_state`` and ``set_state`` is restored, and any other is read past the items used. If it ends
+            early, so does the run, with a warning.
+        callback: ``callback(row, result)``, called on the host after each row of the history. ``row`` is a dict of
+            Python numbers and NumPy arrays, and ``result`` is the run so far. Returning True stops the run there.
 
     Returns:
         A :class:`Result`. Its history has ``step`` (the steps made), ``samples`` (their draws), the ``value``,
         residuals and extras of the row's last step, and what ``evaluate`` returns.
 
     Raises:
-        Interrupted: On Ctrl-C with ``progress`` or ``checkpoint``. It holds the work done so far.
+        Interrupted: On Ctrl-C with ``progress``, ``checkpoint``, ``data`` or ``callback``. Its ``result`` holds the
+            work done so far. An exception from ``data`` or ``callback`` keeps its type, and gains such a ``result``.
 
     Example:
         >>> estimator = jaxcso.bsgd(nested_problem, inner_samples=20)
@@ -86,11 +100,13 @@ def run(
         >>> int(result.history["step"][-1]), int(result.history["samples"][-1])
         (2000, 42000)
     """
-    loop = _checked_loop(estimator, optimizer, output, weights, evaluate)
+    _check_parts(estimator, optimizer, output, weights, evaluate, data)
+    checks.function("callback", callback, "row", "result", optional=True)
+    if steps is None and budget is None and isinstance(data, Sized):
+        steps = checks.count("len(data), the default for steps,", len(data))
     if (steps is None) == (budget is None):
         raise TypeError(f"run got steps={steps} and budget={budget}. Pass exactly one of them.")
-    steps = checks.count("steps", steps) if budget is None else steps_within(estimator, budget)
-    spacing = Spacing.choose(checks.optional_count("record_every", record_every), steps)
+    record_every = checks.optional_count("record_every", record_every)
     checkpoint_every = checks.optional_count("checkpoint_every", checkpoint_every)
     folder = local_folder(checkpoint)
     if checkpoint is None and checkpoint_every is not None:
@@ -99,21 +115,30 @@ def run(
     checks.instance("mesh", mesh, Mesh | None, 'a mesh, such as jax.make_mesh((jax.device_count(),), ("devices",))')
 
     # A transfer guard is for transfers made by mistake. Those of the arguments and the history are meant.
-    with jax.transfer_guard("allow"):
+    with jax.transfer_guard("allow"), contextlib.nullcontext() if data is None else Reader(data) as reader:
+        first = None if reader is None else reader.first
+        example, maker = (estimator, None) if isinstance(estimator, Estimator) else (_made(estimator, first), estimator)
+        steps = checks.count("steps", steps) if budget is None else steps_within(example, budget)
+        spacing = Spacing.choose(record_every, steps)
+        # A callback ends a chunk at every row, and draws made further ahead would be thrown away.
+        longest_block = LONGEST_BLOCK if callback is None else min(LONGEST_BLOCK, spacing.every)
+        loop = Loop(example, optimizer, output, weights, evaluate, maker, longest_block)
         key, (x, given_skeleton) = checks.key(key), split_parameters(x0, "x0")
-        _overflow.try_batch_schedule(estimator, steps)
+        _overflow.try_batch_schedule(example, steps)
         with using_mesh(mesh) as mesh:
             compiler = Compiler(loop, mesh)
             _overflow.try_weights(compiler, steps)
             key, x, skeleton = compiler.place((key, x, given_skeleton))
             verdict = Verdict(compiler, key, x, skeleton)
+            start = (x, skeleton, compiler.place(first))
             if resume is None:
-                carry = compiler.starter(x, skeleton)((x, skeleton))
+                carry = compiler.starter(start)(start)
                 position = Position(0, carry, x, None, spacing, injected(carry.optimizer_state))
             else:
-                position = _resumed(compiler, resume, x, skeleton, steps)
-            if progress or folder is not None:
-                between = Between(progress, folder, checkpoint_every, verdict)
+                position = _resumed(compiler, resume, start, steps)
+            position = dataclasses.replace(position, item=first)
+            if progress or any(option is not None for option in (folder, reader, callback)):
+                between = Between(progress, folder, checkpoint_every, verdict, reader, callback, given_skeleton)
                 position = run_in_chunks(compiler, position, skeleton, key, steps, spacing, between)
             elif position.steps < steps:
                 position = _run_at_once(compiler, position, skeleton, key, steps, spacing)
@@ -121,21 +146,43 @@ def run(
         return position.as_result(given_skeleton, doubts)  # placing it would narrow a 64-bit integer
 
 
-def _checked_loop(estimator: Any, optimizer: Any, output: str, weights: Any, evaluate: Any) -> Loop:
-    check_estimator("estimator", estimator)
+def _check_parts(estimator: Any, optimizer: Any, output: str, weights: Any, evaluate: Any, data: Any) -> None:
+    if data is None and callable(estimator) and not isinstance(estimator, Estimator):
+        raise TypeError(
+            "estimator is a function, and data is None. Pass an Estimator, such as "
+            "jaxcso.bsgd(problem, inner_samples=10), or the data whose items the function takes."
+        )
+    if data is None:
+        check_estimator("estimator", estimator)
+    elif isinstance(estimator, Estimator):
+        raise TypeError(
+            f"data was given with the estimator {estimator!r}, which cannot see its items. "
+            "Pass a function make_estimator(item) that builds the problem on an item and returns its estimator."
+        )
+    else:
+        checks.function("make_estimator", estimator, "item")
     check_optimizer("optimizer", optimizer)
     checks.choice("output", output, OUTPUTS)
     checks.function("weights", weights, "count", optional=True)
     checks.function("evaluate", evaluate, "x", "estimator_state", optional=True)
     if weights is not None and output == "last":
         raise ValueError('weights were given with output="last", which ignores them. Pass "average" or "random".')
-    return Loop(estimator, optimizer, output, weights, evaluate)
 
 
-def _resumed(compiler: Compiler, result: Result, x: Tree, skeleton: Skeleton, steps: int) -> Position:
+def _made(make_estimator: Callable[[Tree], Estimator], first: Stack | None) -> Estimator:
+    """The estimator of an abstract item."""
+    made = []
+    jax.eval_shape(lambda items: made.append(make_estimator(items.item(0))), first)
+    check_estimator("The result of make_estimator", made[0])
+    return made[0]
+
+
+def _resumed(
+    compiler: Compiler, result: Result, arguments: tuple[Tree, Skeleton, Stack | None], steps: int
+) -> Position:
     if steps < result.steps:
         raise ValueError(f"steps is {steps}, and resume has made {result.steps}. Pass the number of steps in all.")
-    start = compiler.starter(x, skeleton)
+    start = compiler.starter(arguments)
     position = Position.of_result(result, split(result.last_params)[1])
     found = dataclasses.replace(position.carry, capped=None)  # the history's columns are compared in its place
     if difference := _layout.differences(_layout.layout(found), _layout.layout(start.shapes)):
@@ -145,14 +192,14 @@ def _resumed(compiler: Compiler, result: Result, x: Tree, skeleton: Skeleton, st
         )
     if injected(start.shapes.optimizer_state) is None:
         return position
-    return position.with_injected(injected(start((x, skeleton)).optimizer_state))
+    return position.with_injected(injected(start(arguments).optimizer_state))
 
 
 def _run_at_once(
     compiler: Compiler, position: Position, skeleton: Skeleton, key: jax.Array, steps: int, spacing: Spacing
 ) -> Position:
     length = steps - position.steps
-    arguments = (position.carry, skeleton, key, Span.of(position.steps, steps, spacing.every, True))
+    arguments = (position.carry, skeleton, key, Span.of(position.steps, steps, spacing.every, True), None)
     rows = most_cells(length, spacing.every)
     advance = compiler.advancer(arguments, rows, length)
     check_can_extend(position.history, advance.shapes[2], rows)

@@ -14,6 +14,7 @@ from jaxcso._core.optimizers import contains
 from jaxcso._core.partition import Skeleton, Tree, is_traced
 from jaxcso._core.protocol import Doubts
 from jaxcso.running._compiling import Compiler
+from jaxcso.running._items import Stack
 from jaxcso.running._loop import REVIEW_STREAM, Carry
 from jaxcso.running._result import Position
 
@@ -51,16 +52,24 @@ class Verdict:
         carry = position.carry
         if self._compiler.loop.estimator.review is None and carry.capped is None:
             return None
-        rows = self._compiler.place(_spread_rows(position.history))
-        arguments = (self._key, self._x0, carry.params, self._skeleton, carry.estimator_state, rows, carry.capped)
+        rows, item = self._compiler.place((_spread_rows(position.history), position.item))
+        arguments = (self._key, self._x0, carry.params, self._skeleton, carry.estimator_state, rows, carry.capped, item)
         return (
             self._compiler.program("review", lambda arguments: self._review(*arguments), arguments)(arguments) or None
         )
 
     def _review(
-        self, key: jax.Array, x0: Tree, x: Tree, skeleton: Skeleton, state: Any, rows: dict[str, Any], capped: Any
+        self,
+        key: jax.Array,
+        x0: Tree,
+        x: Tree,
+        skeleton: Skeleton,
+        state: Any,
+        rows: dict[str, Any],
+        capped: Any,
+        item: Stack | None,
     ) -> Doubts:
-        review, key = self._compiler.loop.estimator.review, jax.random.fold_in(key, REVIEW_STREAM)
+        review, key = self._compiler.loop.estimator_of(item).review, jax.random.fold_in(key, REVIEW_STREAM)
         found = {} if review is None else review(key, skeleton.fill(x0), skeleton.fill(x), state, rows)
         checks.instance("The result of review", found, dict, 'a dict of booleans, such as {"too_noisy": flag}')
         found = {name: jnp.asarray(flag, bool) for name, flag in found.items()}
