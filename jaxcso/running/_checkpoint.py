@@ -55,7 +55,7 @@ class Checkpoints:
         carry, chosen = self._compiler.place((saved.run, saved.chosen))
         spacing = manifest["spacing"] and Spacing(**manifest["spacing"])
         injected, bookmark = manifest.get("injected"), Bookmark(**manifest["data"]) if "data" in manifest else None
-        restored = Position(manifest["steps"], carry, chosen, saved.history, spacing, injected, bookmark, position.item)
+        restored = Position(manifest["steps"], carry, chosen, saved.history, spacing, injected, bookmark)
         return restored.with_injected(position.injected)
 
     def save(self, position: Position) -> None:

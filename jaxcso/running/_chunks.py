@@ -67,7 +67,6 @@ class _Reached:
     pieces: tuple[Any, ...] = ()  # the rows since `earlier`, which are joined only when they are needed
     final: bool = False
     bookmark: Bookmark | None = None
-    item: Stack | None = None
 
     @classmethod
     def at(cls, position: Position, spacing: Spacing) -> "_Reached":
@@ -78,7 +77,7 @@ class _Reached:
             return self.earlier
         rows = jax.tree.map(lambda *columns: np.concatenate(columns), *self.pieces)
         position = self.earlier.advanced(self.stop, self.carry, self.chosen, rows, self.spacing, final=self.final)
-        return dataclasses.replace(position, bookmark=self.bookmark, item=self.item)
+        return dataclasses.replace(position, bookmark=self.bookmark)
 
 
 def run_in_chunks(
@@ -143,8 +142,10 @@ def run_in_chunks(
                 upcoming = None if reader is None or chunk.final else chunk_from(stop, length)
                 piece = jax.tree.map(np.copy, first_rows(buffer, spacing.rows(start, stop, final=chunk.final)))
                 pieces = (*reached.pieces, piece) if len(piece["step"]) or not reached.pieces else reached.pieces
-                read = (None, None) if reader is None else (reader.bookmark(stop), reader.item(stop - 1))
-                reached = _Reached(reached.earlier, spacing, stop, carry, chosen, pieces, chunk.final, *read)
+                bookmark = None if reader is None else reader.bookmark(stop)
+                reached = _Reached(reached.earlier, spacing, stop, carry, chosen, pieces, chunk.final, bookmark)
+                if reader is not None:
+                    reader.note_use(start, stop)
                 now = time.monotonic()
                 if bar is not None:
                     bar.set_postfix(value=f"{np.mean(np.asarray(value)):.4g}", refresh=False)

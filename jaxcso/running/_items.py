@@ -32,7 +32,7 @@ class Stack:
         )
 
     def only(self, index: int) -> "Stack":
-        return dataclasses.replace(self, columns=[column[index : index + 1] for column in self.columns])
+        return dataclasses.replace(self, columns=[column[index : index + 1].copy() for column in self.columns])
 
 
 class Stacker:

@@ -17,6 +17,7 @@ from jaxcso.running._items import Stack, Stacker
 
 _END = object()
 _NO_ITEM = "data gave no item. Pass an iterable that has not been used up, with an item for each step."
+_LATEST_ITEMS = 8
 _STACKS = 2  # at a time: the one being computed with, and the next
 
 
@@ -35,6 +36,7 @@ class Reader:
     def __init__(self, data: Iterable[Tree]) -> None:
         self.failure: BaseException | None = None  # kept until the items before it have been used
         self.ended = False
+        self.latest: collections.deque[Stack] = collections.deque(maxlen=_LATEST_ITEMS)
         self._iterator = _iterator_of(data)
         self._one_pass = _leftovers.is_one_pass(data)
         self._has_state = keeps_state(self._iterator)
@@ -131,10 +133,10 @@ class Reader:
                 self.failure, self.ended = error, True
         return fetched
 
-    def item(self, step: int) -> Stack:
-        """That of a recently fetched step."""
-        fetched = next(fetched for fetched in self._recent if fetched.start <= step < fetched.stop)
-        return fetched.stack.only(step - fetched.start)
+    def note_use(self, start: int, stop: int) -> None:
+        """Keeps the last few items of a stack whose steps have been made, for the run's review."""
+        stack = next(fetched.stack for fetched in self._recent if fetched.start == start)
+        self.latest.extend(map(stack.only, range(stop - start)[-_LATEST_ITEMS:]))
 
     def used_until(self, step: int) -> None:
         """Takes back the items fetched for this step and later ones."""

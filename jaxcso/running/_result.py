@@ -10,7 +10,6 @@ from jaxcso._core.protocol import Doubts
 from jaxcso.running._bookmark import Bookmark
 from jaxcso.running._history import Spacing, first_rows, join
 from jaxcso.running._injected import injected, with_new_values
-from jaxcso.running._items import Stack
 from jaxcso.running._loop import Carry
 
 
@@ -78,7 +77,6 @@ class Position:
     spacing: Spacing | None
     injected: dict[str, Any] | None  # the values that `optax.inject_hyperparams` was given
     bookmark: Bookmark | None = None  # the state of `data`
-    item: Stack | None = None  # the latest, or before any step the first that was read
 
     def advanced(
         self, stop: int, carry: Carry, chosen: Tree, buffer: dict[str, Any], spacing: Spacing, *, final: bool
@@ -88,7 +86,7 @@ class Position:
         history = (
             (rows, spacing) if self.history is None else join(self.history, self.spacing, self.steps, rows, spacing)
         )
-        return Position(stop, carry, chosen, *history, self.injected, self.bookmark, self.item)
+        return Position(stop, carry, chosen, *history, self.injected, self.bookmark)
 
     def as_result(self, skeleton: Skeleton, doubts: Doubts | None = None) -> Result:
         carry = self.carry

@@ -129,14 +129,13 @@ def run(
             compiler = Compiler(loop, mesh)
             _overflow.try_weights(compiler, steps)
             key, x, skeleton = compiler.place((key, x, given_skeleton))
-            verdict = Verdict(compiler, key, x, skeleton)
+            verdict = Verdict(compiler, key, x, skeleton, reader)
             start = (x, skeleton, compiler.place(first))
             if resume is None:
                 carry = compiler.starter(start)(start)
                 position = Position(0, carry, x, None, spacing, injected(carry.optimizer_state))
             else:
                 position = _resumed(compiler, resume, start, steps)
-            position = dataclasses.replace(position, item=first)
             if progress or any(option is not None for option in (folder, reader, callback)):
                 between = Between(progress, folder, checkpoint_every, verdict, reader, callback, given_skeleton)
                 position = run_in_chunks(compiler, position, skeleton, key, steps, spacing, between)

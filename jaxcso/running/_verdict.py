@@ -9,24 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxcso._core import checks, doubts
+from jaxcso._core import checks, doubts, trees
 from jaxcso._core.optimizers import contains
-from jaxcso._core.partition import Skeleton, Tree, is_traced
+from jaxcso._core.partition import Skeleton, Tree, is_traced, split
 from jaxcso._core.protocol import Doubts
 from jaxcso.running._compiling import Compiler
 from jaxcso.running._items import Stack
 from jaxcso.running._loop import REVIEW_STREAM, Carry
+from jaxcso.running._reader import Reader
 from jaxcso.running._result import Position
 
 _ROWS = 64  # the same for every history, so that one program reviews them all
 _WIDEST_COLUMN = 256
+_FEWEST_ITEMS, _NOISE_WIDTHS = 4, 3
 
 
 class Verdict:
     """Judges one call of `run`, and warns of each doubt once."""
 
-    def __init__(self, compiler: Compiler, key: jax.Array, x0: Tree, skeleton: Skeleton) -> None:
+    def __init__(self, compiler: Compiler, key: jax.Array, x0: Tree, skeleton: Skeleton, reader: Reader | None) -> None:
         self._compiler, self._key, self._x0, self._skeleton = compiler, key, x0, skeleton
+        self._reader = reader
         self._warned: set[str] = set()
 
     def so_far(self, position: Position) -> None:
@@ -52,11 +55,39 @@ class Verdict:
         carry = position.carry
         if self._compiler.loop.estimator.review is None and carry.capped is None:
             return None
-        rows, item = self._compiler.place((_spread_rows(position.history), position.item))
+        items = [None] if self._reader is None else list(self._reader.latest or [self._reader.first])
+        rows, item = self._compiler.place((_spread_rows(position.history), items[-1]))
         arguments = (self._key, self._x0, carry.params, self._skeleton, carry.estimator_state, rows, carry.capped, item)
-        return (
-            self._compiler.program("review", lambda arguments: self._review(*arguments), arguments)(arguments) or None
-        )
+        found = self._compiler.program("review", lambda arguments: self._review(*arguments), arguments)(arguments)
+        warm_started = self._compiler.loop.estimator.stateful and hasattr(carry.estimator_state, "y")
+        if item is not None and warm_started and np.any(found.get("inner_solution")):
+            found["inner_solution"] &= self._items_agree(carry, items)
+        return found or None
+
+    def _items_agree(self, carry: Carry, items: list[Any]) -> bool:
+        """Whether a step on each of these items would move y the same way.
+
+        A y that is carried across items solves their mean problem, and so leaves a residual on each one. The review
+        sees a single item, and cannot tell that noise from a poor solve.
+        """
+        if len(items) < _FEWEST_ITEMS:
+            return False
+
+        def move(arguments: tuple[jax.Array, Tree, Skeleton, Any, Stack]) -> Tree:
+            key, x, skeleton, state, item = arguments
+            estimate = self._compiler.loop.estimator_of(item).estimate
+            moved = estimate(jax.random.fold_in(key, REVIEW_STREAM), skeleton.fill(x), state)[1]
+            return optax.tree.sub(*trees.widen((split(moved.y)[0], split(state.y)[0])))
+
+        total, squares = 0.0, 0.0
+        for item in items:
+            arguments = (self._key, carry.params, self._skeleton, carry.estimator_state, self._compiler.place(item))
+            leaves = jax.tree.leaves(self._compiler.program("move", move, arguments)(arguments))
+            step = np.concatenate([np.asarray(leaf, float).ravel() for leaf in leaves])
+            total, squares = total + step, squares + step @ step
+        drift_squared = np.sum(np.square(total / len(items)))
+        variance = (squares - len(items) * drift_squared) / (len(items) - 1)
+        return not drift_squared < _NOISE_WIDTHS**2 * variance
 
     def _review(
         self,

@@ -324,6 +324,18 @@ def test_the_run_is_reviewed_as_it_would_be_without_data(rate):
     assert all(warning.filename == __file__ for warning in caught)
 
 
+@pytest.mark.parametrize(("step_size", "unsolved"), [(0.1, False), (1e-4, True)])
+def test_noise_between_items_is_not_taken_for_a_poor_warm_start(step_size, unsolved):
+    def make_estimator(noise):
+        problem = quadratic(inner_loss=lambda x, y, batch: jnp.sum((y - x - noise) ** 2) / 2)
+        return jaxcso.soba(problem, step_size=step_size)
+
+    noise = 0.2 * np.random.default_rng(0).normal(size=(200, 20))  # twice the residual that counts as unsolved
+    with warnings.catch_warnings(action="ignore"):
+        result = jaxcso.run(make_estimator, optax.sgd(0.0), jnp.ones(20), key=KEY, data=noise)
+    assert result.doubts["inner_solution"] == unsolved
+
+
 def test_programs_are_kept_for_each_maker_and_freed_with_it():
     class Maker:
         def __init__(self, factor):
