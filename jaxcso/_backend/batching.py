@@ -15,7 +15,8 @@ from jaxcso._core import trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.trees import size_in_bytes
 
-Sampler = Callable[[jax.Array], Tree]
+Sampler = Callable[[Tree], Tree]
+KeyOf = Callable[[jax.Array, Any], Tree]  # from the key of all samples and an index, what the sampler receives
 
 
 @jax.tree_util.register_dataclass
@@ -27,14 +28,16 @@ class Draws:
     values: Tree
 
 
-def draw_many(sample: Sampler, key: jax.Array, count: int, *, for_mesh: bool = False) -> Draws:
+def draw_many(
+    sample: Sampler, key: jax.Array, count: int, *, key_of: KeyOf = jax.random.fold_in, for_mesh: bool = False
+) -> Draws:
     """`count` samples. With `for_mesh`, each device of a mesh is left to make its own share."""
     if for_mesh and count > 1 and mesh.free_axes():
         return Draws(key, None)
-    traced = Traced(sample, key)
+    traced = Traced(sample, key if key_of is jax.random.fold_in else key_of(key, 0))
     if count > 1 and count * traced.footprint() > hardware.limits().held_bytes:
         return Draws(key, None)
-    return Draws(None, map_items(lambda index: traced(jax.random.fold_in(key, index)), jnp.arange(count), count))
+    return Draws(None, map_items(lambda index: traced(key_of(key, index)), jnp.arange(count), count))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,11 +57,11 @@ class LazyStack:
         return cls(count, take, lambda: map_items(take, jnp.arange(count), count))
 
     @classmethod
-    def drawn(cls, sample: Sampler, draws: Draws, count: int) -> "LazyStack":
+    def drawn(cls, sample: Sampler, draws: Draws, count: int, key_of: KeyOf = jax.random.fold_in) -> "LazyStack":
         key = draws.key
         if key is None:
             return cls.given(draws.values, count)
-        return cls.computed(lambda index: sample(jax.random.fold_in(key, index)), count)
+        return cls.computed(lambda index: sample(key_of(key, index)), count)
 
     def section(self, start: int, count: int) -> "LazyStack":
         return LazyStack(

@@ -1,5 +1,6 @@
 """Turns a CSO method's step into an estimator."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ import jax
 from jaxcso._backend import mesh
 from jaxcso._backend.batching import Draws
 from jaxcso._backend.building import build_estimator
+from jaxcso._backend.stratified import explaining_refusals
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree, split_parameters, strongly_typed
 from jaxcso._core.protocol import EmptyState, Estimate, Estimator, Info, MeanSamples
@@ -60,6 +62,18 @@ def cso_estimator(
     sampler = NestedSampler.checked(problem, outer_samples, inner_samples)
     checks.function("step", step, "oracle", "batch", "x", "state")
     checks.function("init", init, "x", optional=True)
+    return estimator_on_batches(name, sampler, step, chunk_size, init, settings)
+
+
+def estimator_on_batches(
+    name: str,
+    sampler: NestedSampler,
+    step: Callable[[CSOOracle, Batch, Tree, Any], Estimate],
+    chunk_size: int | None,
+    init: Callable[[Tree], Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Estimator:
+    """For a method whose step gets one fresh batch from this sampler."""
 
     def checked_step(oracle: CSOOracle, draws: Draws, x: Tree, state: Any) -> Estimate:
         gradient, new_state, info = _checked_estimate(step(oracle, sampler.batch(draws), x, state), x, state)
@@ -68,13 +82,14 @@ def cso_estimator(
     return estimator_with_oracle(
         name,
         {"inner_samples": sampler.inner_samples, "outer_samples": sampler.outer_samples, **(settings or {})},
-        problem,
+        sampler.problem,
         chunk_size,
         init=None if init is None else lambda oracle, x: jax.tree.map(strongly_typed, init(x)),
         draw=sampler.draw,
         step=checked_step,
         samples=sampler.samples,
         warn=sampler.warn_of_ignored_keys,
+        stratified=sampler.strata is not None,
     )
 
 
@@ -89,10 +104,11 @@ def estimator_with_oracle(
     step: Callable[[CSOOracle, Tree, Tree, Any], Estimate],
     samples: float | MeanSamples,
     warn: Callable[[], bool],
+    stratified: bool = False,
 ) -> Estimator:
     """For a method that makes its own draws. `warn` looks for samplers that ignore their key."""
     bind = functools.partial(CSOOracle, problem, checks.optional_count("chunk_size", chunk_size))
-    suspect = True
+    suspect, explained = True, explaining_refusals if stratified else contextlib.nullcontext
 
     def start(x: Tree, skeleton: Skeleton) -> Any:
         nonlocal suspect
@@ -100,10 +116,16 @@ def estimator_with_oracle(
         return EmptyState() if init is None else init(bind(skeleton), x)
 
     def apply(draws: Tree, x: Tree, skeleton: Skeleton, state: Any) -> Estimate:
-        return step(bind(skeleton), draws, x, state)
+        with explained():
+            return step(bind(skeleton), draws, x, state)
 
+    def explained_draw(key: chex.PRNGKey) -> Tree:
+        with explained():
+            return draw(key)
+
+    settings = {**settings, "stratified": True} if stratified else settings
     return build_estimator(
-        name, settings, init=start, draw=draw, apply=apply, samples=samples, stateful=init is not None
+        name, settings, init=start, draw=explained_draw, apply=apply, samples=samples, stateful=init is not None
     )
 
 

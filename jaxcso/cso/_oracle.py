@@ -12,9 +12,11 @@ from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree
 from jaxcso._core.protocol import Info
 from jaxcso.cso import _pooling
+from jaxcso.cso._inner_draws import InnerDraws
+from jaxcso.cso._padded_pooling import pool_padded
 from jaxcso.cso._prefix_pooling import pool_prefix
 from jaxcso.cso._problem import CSOProblem, outer_value
-from jaxcso.cso._sampling import Batch, InnerDraws
+from jaxcso.cso._sampling import Batch
 
 Loss: TypeAlias = tuple[jax.Array, dict[str, Any]]  # a value and its extras
 PointLoss: TypeAlias = Callable[["CSOOracle", Tree, Tree, InnerDraws], Loss]
@@ -27,6 +29,9 @@ class CSOOracle:
     it. ``etas`` stands for the inner draws of one outer point: ``len(etas)`` counts them, and a slice such as
     ``etas[:4]`` gives some of them. A ``mean`` is whatever the problem's ``outer`` receives, which under
     ``pool="logmeanexp"`` is a logarithm. So combine means with :meth:`merge`, not by arithmetic.
+
+    Under the problem's ``inner_count``, ``len(etas)`` includes the padding, and ``etas.count`` does not. A slice takes
+    its share of the real draws, and at least one. So a cut in two gives disjoint parts unless the point has one sample.
 
     Example:
         The mean of the outer function over the two halves of the inner draws.
@@ -51,6 +56,8 @@ class CSOOracle:
     def inner(self, x: Tree, xi: Tree, etas: InnerDraws) -> Tree:
         """The mean of the inner function over these draws, pooled as the problem says."""
         x = self._skeleton.fill(x)
+        if etas.real is not None:
+            return pool_padded(self._problem, x, xi, etas, self._chunk_size)
         if etas.used is None:
             return _pooling.pool(self._problem, x, xi, etas.stack, self._chunk_size)
         return pool_prefix(self._problem, x, xi, etas.stack, etas.used, self._chunk_size)

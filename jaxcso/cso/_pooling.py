@@ -1,7 +1,10 @@
 """Pools inner values, by their mean or their log-mean-exp."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
@@ -15,6 +18,18 @@ from jaxcso._core.partition import Tree
 from jaxcso.cso._problem import CSOProblem
 
 _ALWAYS_AT_ONCE = 32  # so few draws are not worth a trace to size their chunk
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """Marks an inner value that is added up, not averaged. A tally of ones tells `outer` how many draws it pools."""
+
+    total: jax.Array
+
+
+def is_tally(node: Any) -> bool:
+    return isinstance(node, Tally)
 
 
 def pool(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, chunk_size: int | None = None) -> Tree:
@@ -54,7 +69,7 @@ def merge(problem: CSOProblem, old: Tree, new: Tree, share: chex.Numeric) -> Tre
             return (old + weight * (new - old)).astype(old.dtype)
         return _log_mean_exp(jnp.stack([old + jnp.log(2 - 2 * weight), new + jnp.log(2 * weight)])).astype(old.dtype)
 
-    return jax.tree.map(merge_leaf, old, new)
+    return by_kind(merge_leaf, jnp.add, old, new)
 
 
 @trees.mixes_dtypes
@@ -82,11 +97,21 @@ def inner_chunk(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, request
     return min(etas.count, max(1, hardware.limits().chunk_bytes // max(1, three - two)))
 
 
+def by_kind(on_mean: Callable[..., Any], on_tally: Callable[..., Any], *values: Tree) -> Tree:
+    """Maps one function over the tallies among inner values, and another over the rest."""
+
+    def apply(*nodes: Any) -> Any:
+        return jax.tree.map(on_tally, *nodes) if is_tally(nodes[0]) else on_mean(*nodes)
+
+    return jax.tree.map(apply, *values, is_leaf=is_tally)
+
+
 def _pool_stacked(problem: CSOProblem, x: Tree, xi: Tree, etas: Tree, count: int) -> Tree:
     if problem.inner_mean is not None:
         return jax.tree.map(jnp.asarray, problem.inner_mean(x, xi, etas))
     values = batching.map_items(functools.partial(problem.inner, x, xi), etas, count)
-    return jax.tree.map(functools.partial(jnp.mean, axis=0) if problem.pool == "mean" else _log_mean_exp, values)
+    average = functools.partial(jnp.mean, axis=0) if problem.pool == "mean" else _log_mean_exp
+    return by_kind(average, jnp.sum, values)
 
 
 @trees.mixes_dtypes

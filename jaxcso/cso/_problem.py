@@ -30,6 +30,11 @@ class CSOProblem:
         sample_inner_batch: ``sample_inner_batch(key, xi, m) -> etas``, for logged data: m stored samples, without
             replacement and in random order.
         has_aux: Whether ``outer`` returns ``(scalar, dict)``. The dict's mean goes to ``info.extras``.
+        inner_count: ``inner_count(xi) -> integer``, for logged data of unequal size: how many samples this point has
+            stored. ``sample_inner_batch`` then returns the real samples first, in random order, and finite padding
+            after them; it may return fewer than m in all. A point uses the lesser of m and its count. One with a single
+            sample gets BSGD's estimate at m = 1, with its bias. A count below 1 or above what is stored is refused, or
+            gives NaN where it is not known before the run. ``inner_mean`` is not used, since it cannot skip padding.
 
     Example:
         >>> problem = jaxcso.CSOProblem(
@@ -49,6 +54,7 @@ class CSOProblem:
     inner_mean: Callable[[Tree, Tree, Tree], Tree] | None = None
     sample_inner_batch: Callable[[chex.PRNGKey, Tree, int], Tree] | None = None
     has_aux: bool = False
+    inner_count: Callable[[Tree], Any] | None = None
 
     def __post_init__(self) -> None:
         checks.function("sample_outer", self.sample_outer, "key", optional=True)
@@ -58,6 +64,12 @@ class CSOProblem:
         checks.choice("pool", self.pool, ("mean", "logmeanexp"))
         checks.function("inner_mean", self.inner_mean, "x", "xi", "etas", optional=True)
         checks.function("sample_inner_batch", self.sample_inner_batch, "key", "xi", "m", optional=True)
+        checks.function("inner_count", self.inner_count, "xi", optional=True)
+        if self.inner_count is not None and self.sample_inner_batch is None:
+            raise ValueError(
+                "inner_count counts stored samples, but sample_inner_batch is None. Pass it too, or leave out "
+                "inner_count: a sampler of single draws never runs out."
+            )
 
 
 def check_problem(problem: Any, *, samples_outer: bool = True) -> None:

@@ -20,10 +20,11 @@ from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator, Info
 from jaxcso.cso import _rows
 from jaxcso.cso._building import estimator_with_oracle
+from jaxcso.cso._logged import check_counts
 from jaxcso.cso._oracle import CSOOracle, Loss, map_points
-from jaxcso.cso._pooling import cotangent_of_part
+from jaxcso.cso._pooling import cotangent_of_part, is_tally
 from jaxcso.cso._problem import CSOProblem, check_problem
-from jaxcso.cso._sampling import InnerDraws, draw_etas, read_etas, warn_of_inner_sampler
+from jaxcso.cso._sampling import draw_etas, read_etas, warn_of_inner_sampler
 
 RowDraws = tuple[jax.Array, chex.PRNGKey, chex.PRNGKey]  # the rows, and the keys of their fresh and their first values
 
@@ -53,6 +54,7 @@ class Table:
         self.points, self.size = checks.stacked("outer_points", outer_points)
         self.inner_samples = checks.count("inner_samples", inner_samples)
         self.outer_samples = checks.count("outer_samples", outer_samples)
+        check_counts(problem, self.points, self.inner_samples)
         self._draw_rows = _rows.row_sampler(sample_indices, self.size, self.outer_samples)
 
     def estimator(
@@ -87,7 +89,7 @@ class Table:
         def inner_mean(x: Tree, position: jax.Array) -> Tree:
             xi = trees.row(self.points, indices[position])
             draws = draw_etas(problem, jax.random.fold_in(key, position), xi, m)
-            return oracle.inner(x, xi, InnerDraws(read_etas(problem, xi, draws, m)))
+            return oracle.inner(x, xi, read_etas(problem, xi, draws, m))
 
         return map_points(oracle, inner_mean, x, LazyStack.computed(lambda position: position, indices.size))
 
@@ -95,6 +97,11 @@ class Table:
         row = jax.eval_shape(
             lambda: trees.widen(self.inner_means(oracle, x, jnp.zeros(1, jnp.int32), jax.random.key(0)))
         )
+        if any(map(is_tally, jax.tree.leaves(row, is_leaf=is_tally))):
+            raise ValueError(
+                "problem depends on how many draws a mean pools, as with contrastive=True, and a running mean has no "
+                "such number. Use bsgd, or leave out contrastive."
+            )
         size = self.size * trees.size_in_bytes(row)
         hardware.require_memory(size, "The table", "Pass fewer outer_points, or use bsgd.")
         return jax.tree.map(lambda leaf: jnp.zeros((self.size, *leaf.shape[1:]), leaf.dtype), row)

@@ -1,23 +1,27 @@
 """`diagnose`: how good each gradient estimate is at a point."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxcso._backend.stratified import explaining_refusals
 from jaxcso._core import checks
-from jaxcso._core.partition import Tree, is_traced, split_parameters
+from jaxcso._core.partition import Skeleton, Tree, is_traced, split_parameters
 from jaxcso._core.protocol import Estimator, check_estimator
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.cso._problem import CSOProblem
+from jaxcso.cso._sampling import NestedSampler
 from jaxcso.diagnostics._comparison import compare, estimator_warnings
 from jaxcso.diagnostics._diagnosis import Diagnosis
-from jaxcso.diagnostics._ladder import measure_ladder
+from jaxcso.diagnostics._ladder import ladder_measurer
 from jaxcso.diagnostics._levels import level_warnings, read_ladder
 from jaxcso.diagnostics._reference import SolvedProblem, given_gradient
 from jaxcso.diagnostics._repeats import Repeats, repeat
 from jaxcso.diagnostics._statistics import GROUPS, Norm
+from jaxcso.diagnostics._stratified_levels import STEP_POINTS, StratifiedLevels, read_stratified
 
 _FEWEST_GROUPS = 10  # with fewer, a sign-flip test can hardly reach its level
 _ANOTHER_PROBLEM = (
@@ -37,6 +41,7 @@ def diagnose(
     warmup: int = 200,
     inner_samples: int = 128,
     outer_samples: int = 8192,
+    stratified: bool = False,
 ) -> Diagnosis:
     """Measures gradient estimators at a point: bias, variance, cosine with a reference, draws and time.
 
@@ -57,6 +62,8 @@ def diagnose(
         inner_samples: The largest m to measure for a CSO problem: a power of two. At 2, the jackknife's
             bias cannot be measured.
         outer_samples: The outer points for that, each with ``inner_samples`` draws.
+        stratified: Also measures BSGD and the jackknife with ``stratified=True``, so that they can be recommended.
+            That takes as many draws again for each m up to a quarter of ``inner_samples``.
 
     Example:
         At x = 1 the true gradient is zero, and BSGD's bias is ``2 sqrt(5)/m``.
@@ -74,6 +81,12 @@ def diagnose(
     if is_traced((x, key)):
         raise TypeError("x or key is traced, but diagnose times its work on the host. Call it outside jit and vmap.")
     has_levels = isinstance(problem, CSOProblem) and problem.sample_outer is not None
+    checks.instance("stratified", stratified, bool, "True or False")
+    if stratified and not (has_levels and _top_level(inner_samples) >= 2):
+        raise ValueError(
+            "stratified=True needs a CSOProblem with sample_outer, and inner_samples of 4 or more. Pass those, or list "
+            "stratified estimators in estimators."
+        )
     if not named and not has_levels:
         raise ValueError("estimators is empty, and only a CSOProblem with sample_outer needs none. Pass some.")
     if reference is None and not has_levels and not isinstance(problem, BilevelProblem):
@@ -85,14 +98,17 @@ def diagnose(
     def repeats_of(estimator: Estimator, key: jax.Array) -> Repeats:
         return repeat(estimator, x, skeleton, key, groups, -(-repeats // groups), warmup)
 
-    levels, solved, warnings = None, None, []
+    levels, stratified_levels, solved, warnings = None, None, None, []
     with np.errstate(invalid="ignore", over="ignore"):  # what is not finite gets a warning in the report
         if has_levels:
             assert isinstance(problem, CSOProblem)
             points = -(-checks.count("outer_samples", outer_samples, least=2 * GROUPS) // groups)
-            levels, limit = read_ladder(
-                measure_ladder(problem, x, skeleton, ladder_key, groups, points, _top_level(inner_samples))
-            )
+            top = _top_level(inner_samples)
+            NestedSampler(problem, points, 2**top).warn_of_ignored_keys()
+            levels, limit = read_ladder(ladder_measurer(problem, x, skeleton, ladder_key, groups, points, top)(0))
+            if stratified:
+                own_key = jax.random.fold_in(ladder_key, groups)  # the numbers below it are the groups'
+                stratified_levels = _measure_stratified(problem, x, skeleton, own_key, groups, points, top)
             warnings, truth = list(level_warnings(levels)), limit if reference is None else truth
         elif reference is None:
             assert isinstance(problem, BilevelProblem)
@@ -113,7 +129,17 @@ def diagnose(
             if is_other_problem:
                 warnings.append(f"{name}: {_ANOTHER_PROBLEM}")
             warnings.extend(estimator_warnings(name, repeated, rows[name].bias, size))
-    return Diagnosis(rows, size, levels, tuple(warnings), problem)
+    return Diagnosis(rows, size, levels, tuple(warnings), problem, stratified=stratified_levels)
+
+
+def _measure_stratified(
+    problem: CSOProblem, x: Tree, skeleton: Skeleton, key: jax.Array, groups: int, points: int, top: int
+) -> StratifiedLevels:
+    step_points = min(STEP_POINTS, points)
+    with explaining_refusals():
+        measure = ladder_measurer(problem, x, skeleton, key, groups, points - points % step_points, top, step_points)
+    once = functools.cache(measure)  # stored samples have no strata, so one ladder serves for every m
+    return read_stratified(measure if problem.sample_inner_batch is None else lambda level: once(0), top, step_points)
 
 
 def _by_name(estimators: Any) -> dict[str, Estimator]:

@@ -9,6 +9,7 @@ from jaxcso.diagnostics._comparison import Comparison
 from jaxcso.diagnostics._levels import Levels, level_warnings
 from jaxcso.diagnostics._recommendation import Recommendation, recommend
 from jaxcso.diagnostics._statistics import Measurement, Norm
+from jaxcso.diagnostics._stratified_levels import StratifiedLevels
 from jaxcso.diagnostics._text import Printable, table, with_warnings
 
 
@@ -27,6 +28,8 @@ class Diagnosis(Printable):
             ``jackknife_variance`` and ``level_variance`` map m to a measurement for one outer point. ``bias_rate`` and
             ``variance_rate`` are r in ``m**-r``, for BSGD's bias and the level variance; NaN if there is none to see.
         warnings: Reasons for caution, as sentences.
+        stratified: With ``stratified=True``, else ``None``. Its ``bsgd`` and ``jackknife`` each map m to a ``bias``, to
+            the ``variance`` of one outer point in a step of ``step_points``, and to its ``lone_variance``.
     """
 
     estimators: dict[str, Comparison]
@@ -34,12 +37,15 @@ class Diagnosis(Printable):
     levels: Levels | None
     warnings: tuple[str, ...]
     _problem: Any
+    _: dataclasses.KW_ONLY
+    stratified: StratifiedLevels | None = None
 
     def recommend(self, budget: float) -> Recommendation:
         """Chooses among :func:`bsgd`, :func:`jackknife` and :func:`mlmc`, and their settings. It draws nothing.
 
         The choice has the least squared bias plus variance of the mean gradient over the budget. That sum sets the gap
-        that averaged SGD reaches, so diagnose a point near the solution.
+        that averaged SGD reaches, so diagnose a point near the solution. After ``diagnose(..., stratified=True)``,
+        stratified BSGD and the stratified jackknife compete too.
 
         Args:
             budget: The draws of the whole run, as for :func:`run`.
@@ -51,7 +57,7 @@ class Diagnosis(Printable):
         if self.levels is None:
             raise ValueError("recommend needs the levels of a CSOProblem. Pass diagnose one, with sample_outer.")
         budget = checks.positive("budget", budget)
-        return recommend(self._problem, self.levels, budget, tuple(level_warnings(self.levels)))
+        return recommend(self._problem, self.levels, self.stratified, budget, tuple(level_warnings(self.levels)))
 
     def plot(self) -> Any:
         """Draws the tables, with bars of two standard errors, and returns the Matplotlib figure."""
@@ -85,11 +91,25 @@ class Diagnosis(Printable):
                 "jackknife variance": levels.jackknife_variance,
                 "level variance": levels.level_variance,
             }
-            yield table(["m", *columns], [[m, *(one.get(m, "") for one in columns.values())] for m in levels.bsgd_bias])
+            yield _against_m(columns)
             yield (
                 f"BSGD's bias falls like m^-r, with r = {levels.bias_rate} (1 is usual)\n"
                 f"The level variance falls like m^-r, with r = {levels.variance_rate} (2 if smooth)"
             )
+        if (stratified := self.stratified) is not None:
+            columns = {
+                "BSGD bias": stratified.bsgd.bias,
+                "BSGD variance": stratified.bsgd.variance,
+                "jackknife bias": stratified.jackknife.bias,
+                "jackknife variance": stratified.jackknife.variance,
+            }
+            yield f"With stratified=True, in steps of {stratified.step_points} outer points:"
+            yield _against_m(columns)
+
+
+def _against_m(columns: dict[str, dict[int, Any]]) -> str:
+    sizes = sorted(set().union(*columns.values()))
+    return table(["m", *columns], [[m, *(column.get(m, "") for column in columns.values())] for m in sizes])
 
 
 def _in_milliseconds(seconds: Measurement) -> Measurement:

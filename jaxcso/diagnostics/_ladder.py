@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -12,12 +13,15 @@ import numpy as np
 from jaxcso._backend import batching, hardware
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.program import Program
+from jaxcso._backend.stratified import stratified_key
 from jaxcso._core import trees
 from jaxcso._core.partition import Skeleton, Tree
 from jaxcso._core.trees import size_in_bytes
+from jaxcso.cso._inner_draws import InnerDraws
 from jaxcso.cso._pooling import merge
 from jaxcso.cso._problem import CSOProblem, outer_value
-from jaxcso.cso._sampling import NestedSampler, read_etas
+from jaxcso.cso._sampling import draw_etas, draw_xi, read_etas
+from jaxcso.diagnostics._padded_ladder import padded_gradients
 from jaxcso.diagnostics._repeats import flatten, stack
 
 
@@ -34,42 +38,90 @@ class Ladder:
     first_differences: Any
     spreads: Any  # about those two means and their sum, the jackknife: group, the three kinds, level
     magnitudes: Any  # of BSGD's estimate at the top level: group, outer point
+    corrections: Any = None  # what the jackknife adds to BSGD, where padding makes that other than the difference
+    single_share: Any = None  # of the points that have one real sample
+    step_spreads: Any = None  # like `spreads`, for the mean over a step of stratified points
 
 
-def measure_ladder(
-    problem: CSOProblem, x: Tree, skeleton: Skeleton, key: chex.PRNGKey, groups: int, points: int, levels: int
-) -> Ladder:
-    """Each group has `points` outer points, with 2**levels inner draws each."""
+def ladder_measurer(
+    problem: CSOProblem,
+    x: Tree,
+    skeleton: Skeleton,
+    key: chex.PRNGKey,
+    groups: int,
+    points: int,
+    levels: int,
+    step_points: int | None = None,
+) -> Callable[[int], Ladder]:
+    """Compiles `measure(level)`. Each group has `points` outer points, with 2**levels inner draws each.
+
+    With `step_points`, each run of so many points is a Latin hypercube, and so is each block of that level.
+    """
     # A group's gradients are held on the device, and all groups' means on the host.
     hardware.require_memory(
-        3 * (levels + 1) * (points + 6 * groups) * size_in_bytes(trees.widen(x)),
+        (3 if problem.inner_count is None else 4)
+        * (levels + 1)
+        * (points + 6 * groups)
+        * size_in_bytes(trees.widen(x)),
         "Measuring the levels",
         "Lower outer_samples and inner_samples, or pass problem=None with a reference.",
     )
-    NestedSampler(problem, points, 2**levels).warn_of_ignored_keys()
+    count = 2**levels
 
-    def measure_group(arguments: tuple[Tree, Skeleton, jax.Array, jax.Array]) -> Ladder:
-        x, skeleton, key, group = arguments
+    def measure_group(arguments: tuple[Tree, Skeleton, jax.Array, jax.Array, jax.Array]) -> Ladder:
+        x, skeleton, key, group, level = arguments
         group_key = jax.random.fold_in(key, group)
 
-        def at_point(index: jax.Array) -> jax.Array:
-            return _gradients(problem, x, skeleton, jax.random.fold_in(group_key, index), levels)
+        def at_point(index: jax.Array) -> tuple[jax.Array, Any]:
+            xi, etas = _draw_point(problem, group_key, index, count, step_points, level)
+            if etas.real is None:
+                return _gradients(problem, x, skeleton, xi, etas.stack.stack(), levels), None
+            return padded_gradients(problem, x, skeleton, xi, etas), etas.real == 1
 
-        gradients = batching.collect(at_point, LazyStack.computed(lambda index: index, points))
-        pooled, plug_ins, differences = jnp.unstack(gradients, axis=1)
-        spreads = jnp.stack([plug_ins, differences, plug_ins + differences]).var(axis=1).sum(axis=-1)
-        magnitudes = jnp.linalg.norm(plug_ins[:, -1], axis=-1)
-        return Ladder(pooled.mean(axis=0), plug_ins.mean(axis=0), differences.mean(axis=0), spreads, magnitudes)
+        gradients, single = batching.collect(at_point, LazyStack.computed(lambda index: index, points))
+        pooled, plug_ins, differences, *corrections = jnp.unstack(gradients, axis=1)
+        kinds = jnp.stack([plug_ins, differences, plug_ins + (corrections[0] if corrections else differences)])
+        steps = step_points and kinds.reshape(3, -1, step_points, *plug_ins.shape[1:]).mean(axis=2)
+        return Ladder(
+            mean_differences=pooled.mean(axis=0),
+            first_plug_ins=plug_ins.mean(axis=0),
+            first_differences=differences.mean(axis=0),
+            spreads=kinds.var(axis=1).sum(axis=-1),
+            magnitudes=jnp.linalg.norm(plug_ins[:, -1], axis=-1),
+            corrections=corrections[0].mean(axis=0) if corrections else None,
+            single_share=None if single is None else single.mean(),
+            step_spreads=None if steps is None else jnp.var(steps, axis=1).sum(axis=-1),
+        )
 
-    program = Program(measure_group, (x, skeleton, key, np.int32(0)), None)
-    return stack([program((x, skeleton, key, np.int32(group))) for group in range(groups)])
+    def measure(level: int) -> Ladder:
+        return stack([program((x, skeleton, key, np.int32(group), np.int32(level))) for group in range(groups)])
+
+    program = Program(measure_group, (x, skeleton, key, np.int32(0), np.int32(0)), None)
+    return measure
 
 
-def _gradients(problem: CSOProblem, x: Tree, skeleton: Skeleton, key: chex.PRNGKey, levels: int) -> jax.Array:
+def _draw_point(
+    problem: CSOProblem, key: chex.PRNGKey, index: jax.Array, count: int, step_points: int | None, level: jax.Array
+) -> tuple[Tree, InnerDraws]:
+    key_of: batching.KeyOf = jax.random.fold_in
+    if step_points is None:
+        outer_key, inner_key = jax.random.split(jax.random.fold_in(key, index))
+    else:
+        outer_key, inner_key = jax.random.split(key)
+        outer_key = stratified_key(outer_key, index // step_points, index % step_points, step_points)
+        inner_key = jax.random.fold_in(inner_key, index)
+
+        def key_of(key: chex.PRNGKey, draw: Any) -> jax.Array:
+            place, block = jnp.divmod(jnp.asarray(draw, jnp.int32), count >> level)  # a block's draws are interleaved
+            return stratified_key(key, block, place, 1 << level)
+
+    xi = draw_xi(problem, outer_key)
+    return xi, read_etas(problem, xi, draw_etas(problem, inner_key, xi, count, key_of), count, key_of)
+
+
+def _gradients(problem: CSOProblem, x: Tree, skeleton: Skeleton, xi: Tree, etas: Tree, levels: int) -> jax.Array:
     """One outer point's gradients, for each of the ladder's first three fields and each level."""
     count = 2**levels
-    xi, draws = NestedSampler(problem, 1, count).draw_point(key)
-    etas = read_etas(problem, xi, draws, count).stack()
 
     def block_values(floats: Tree) -> jax.Array:
         """The outer function at every single draw, then at every pooled pair, and so on up to the whole."""

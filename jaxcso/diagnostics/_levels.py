@@ -34,20 +34,26 @@ class Levels:
     variance_rate: Measurement
     jackknife_rate: float
     tail_index: float
+    single_share: float | None = None  # under `inner_count`, of the points that have one sample
+
+
+def read_variances(ladder: Ladder, spreads: np.ndarray) -> np.ndarray:
+    """Each group's term of the variance at each level: for BSGD, the level difference and the jackknife."""
+    corrections = ladder.first_differences if ladder.corrections is None else ladder.corrections
+    means = np.stack([ladder.first_plug_ins, ladder.first_differences, ladder.first_plug_ins + corrections], axis=1)
+    return variance_terms(means, spreads).swapaxes(0, 1)
 
 
 def read_ladder(ladder: Ladder) -> tuple[Levels, np.ndarray]:
     """The levels, and each group's estimate of the true gradient."""
     sizes = 2 ** np.arange(ladder.mean_differences.shape[1])
-    means = np.stack([ladder.first_plug_ins, ladder.first_differences], axis=1)
-    means = np.concatenate([means, means.sum(axis=1, keepdims=True)], axis=1)
-    bsgd_terms, level_terms, jackknife_terms = variance_terms(means, ladder.spreads).swapaxes(0, 1)
+    bsgd_terms, level_terms, jackknife_terms = read_variances(ladder, ladder.spreads)
     rounding = _ROUNDING * np.sqrt(np.mean(ladder.magnitudes**2))
 
     # Means are kept as offsets from BSGD at m = 1, so the noise that all levels share never enters a bias.
     differences = ladder.mean_differences[:, 1:]
     bsgd = np.cumsum(np.concatenate([np.zeros_like(differences[:, :1]), differences], axis=1), axis=1)
-    jackknife = bsgd[:, 1:] + differences
+    jackknife = bsgd[:, 1:] + (differences if ladder.corrections is None else ladder.corrections[:, 1:])
     # The limit is the top jackknife, plus the geometric series that continues its last step.
     steps = np.diff(jackknife, axis=1)
     bias_rate = _rate_of_means(sizes[1:], differences, rounding)
@@ -73,6 +79,7 @@ def read_ladder(ladder: Ladder) -> tuple[Levels, np.ndarray]:
         variance_rate=_rate_of_variances(sizes[1:], level_terms[:, 1:], rounding),
         jackknife_rate=rate,
         tail_index=tail_index(ladder.magnitudes.ravel()),
+        single_share=None if ladder.single_share is None else float(ladder.single_share.mean()),
     )
     return levels, ladder.mean_differences[:, 0] + limit
 
@@ -82,8 +89,13 @@ def level_warnings(levels: Levels) -> Iterator[str]:
         yield (
             "Some gradients of the problem were not finite at this point. "
             'If the outer function takes the logarithm of a mean of exponentials, use pool="logmeanexp".'
-        )
+        ) + ("" if levels.single_share is None else " An inner_count below 1 or above what is stored also gives NaN.")
         return
+    if levels.single_share:
+        yield (
+            f"{levels.single_share:.1%} of the points have one sample. Every estimator keeps BSGD's bias at m = 1 "
+            "on those, and so does the limit, so the biases shown leave it out. To be rid of it, drop those points."
+        )
     if not levels.jackknife_bias:
         yield (
             "With inner_samples=2 the jackknife's bias cannot be measured, and is taken to be zero. That is right for "

@@ -14,12 +14,14 @@ from jaxcso.cso.methods._jackknife import jackknife
 from jaxcso.cso.methods._mlmc import mlmc
 from jaxcso.diagnostics._levels import Levels, all_finite, plausible_rate
 from jaxcso.diagnostics._statistics import Measurement, Norm
+from jaxcso.diagnostics._stratified_levels import StratifiedLevels, StratifiedMethod
 from jaxcso.diagnostics._text import Printable, table, with_warnings
 
 _STEPS = 2000  # the budget is cut into about so many batches
 _FEWEST_STEPS = 200
 _EXTRA_LEVELS = 4  # how far past the measurements a power law is trusted
 _MLMC_HANDICAP = 1.1  # it is the best of many noisy candidates, and slower to compile
+_STRATIFIED_HANDICAP = 1.25  # its draws cost more, and a smaller gain may be noise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +58,9 @@ class Recommendation(Printable):
         return with_warnings([f"For {self.budget:,.0f} draws, use {self.estimator!r}.", choices], self.warnings)
 
 
-def recommend(problem: CSOProblem, levels: Levels, budget: float, warnings: tuple[str, ...]) -> Recommendation:
+def recommend(
+    problem: CSOProblem, levels: Levels, stratified: StratifiedLevels | None, budget: float, warnings: tuple[str, ...]
+) -> Recommendation:
     if not all_finite(levels):
         raise ValueError("The problem's gradients were not finite at this point. Mend that, or diagnose another point.")
     if budget < 2 * _FEWEST_STEPS:
@@ -81,11 +85,18 @@ def recommend(problem: CSOProblem, levels: Levels, budget: float, warnings: tupl
         _single_level(jackknife, jackknife_bias, _variances(levels.jackknife_variance, sizes[1:]), budget),
         _multilevel(bsgd_bias, bsgd_variance, level_variance, round((variance_rate + 1) / 2, 1), budget),
     ]
+    if stratified is not None:
+        plans += [
+            _stratified(bsgd, stratified.bsgd, stratified.step_points, bias_rate, budget),
+            _stratified(jackknife, stratified.jackknife, stratified.step_points, levels.jackknife_rate, budget),
+        ]
     best = [min(affordable, key=_Plan.score) for method in plans if (affordable := [*filter(_Plan.affordable, method)])]
     chosen = sorted(best, key=_Plan.score)
     if chosen[0].top > measured:
         extrapolated = f"m = {chosen[0].top} is extrapolated from m up to {measured}. To check it, raise inner_samples."
         warnings = (*warnings, extrapolated)
+    if chosen[0].is_largest_stratified:
+        warnings = (*warnings, f"m = {chosen[0].top} is the largest measured with strata. Raise inner_samples.")
     candidates = (Candidate(plan.build(problem), plan.steps, plan.squared_bias, plan.variance) for plan in chosen)
     return Recommendation(budget, tuple(candidates), warnings)
 
@@ -98,6 +109,7 @@ class _Plan:
     squared_bias: float
     step_variance: float
     handicap: float = 1.0
+    is_largest_stratified: bool = False
 
     @property
     def variance(self) -> float:
@@ -117,6 +129,21 @@ def _single_level(
         n = max(1, int(budget / (_STEPS * (m + 1))))
         build = functools.partial(method, inner_samples=m, outer_samples=n)
         yield _Plan(build, m, int(budget / (n * (m + 1))), squared_bias, variances[m] / n)
+
+
+def _stratified(
+    method: Callable[..., Estimator], measured: StratifiedMethod, step_points: int, bias_rate: float, budget: float
+) -> Iterator[_Plan]:
+    """Only the sizes that were measured, since no power law holds."""
+    for m, squared_bias in _squared_biases(measured.bias, list(measured.bias), bias_rate).items():
+        n = max(1, int(budget / (_STEPS * (m + 1))))
+        # The part of the variance that the outer strata remove fades about like 1/n. None is counted on past the step.
+        left = max(0, (step_points / n - 1) / (step_points - 1))
+        variance = (1 - left) * measured.variance[m].value + left * measured.lone_variance[m].value
+        if math.isfinite(squared_bias + variance):
+            build = functools.partial(method, inner_samples=m, outer_samples=n, stratified=True)
+            steps = int(budget / (n * (m + 1)))
+            yield _Plan(build, m, steps, squared_bias, variance / n, _STRATIFIED_HANDICAP, m == max(measured.bias))
 
 
 def _multilevel(

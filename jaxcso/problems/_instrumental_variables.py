@@ -18,6 +18,7 @@ def instrumental_variables(
     sample_treatment: Callable[[chex.PRNGKey, Tree], Tree] | None = None,
     *,
     sample_inner_batch: Callable[[chex.PRNGKey, Tree, int], Tree] | None = None,
+    inner_count: Callable[[Tree], Any] | None = None,
 ) -> CSOProblem:
     """Instrumental-variable regression: ``F = E |outcome - E[model(params, treatment) | instrument]|^2``.
 
@@ -31,6 +32,8 @@ def instrumental_variables(
         sample_inner_batch: For logged data, in its place: ``sample_inner_batch(key, instrument, m)`` gives m stored
             treatments, without replacement and in random order. Leave out the one that produced the outcome, which
             carries the confounder.
+        inner_count: ``inner_count(instrument)``, where instruments have unequal numbers of stored treatments: how many
+            ``sample_inner_batch`` can give. See :class:`jaxcso.CSOProblem`.
 
     Example:
         The minimiser is the causal slope, 2. Regressing the outcome on the treatment would give 3.5.
@@ -52,6 +55,7 @@ def instrumental_variables(
     checks.function("sample_observation", sample_observation, "key")
     checks.function("sample_treatment", sample_treatment, "key", "instrument", optional=sample_inner_batch is not None)
     checks.function("sample_inner_batch", sample_inner_batch, "key", "instrument", "m", optional=True)
+    checks.function("inner_count", inner_count, "instrument", optional=True)
 
     def sample_outer(key: chex.PRNGKey) -> tuple[Tree, Any]:
         observation = sample_observation(key)
@@ -75,4 +79,5 @@ def instrumental_variables(
         inner=lambda params, xi, treatment: model(params, treatment),
         outer=squared_error,
         sample_inner_batch=None if sample_inner_batch is None else lambda key, xi, m: sample_inner_batch(key, xi[0], m),
+        inner_count=None if inner_count is None else lambda xi: inner_count(xi[0]),
     )

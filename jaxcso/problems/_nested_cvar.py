@@ -20,6 +20,7 @@ def nested_cvar(
     level: float,
     smoothing: float | None = None,
     sample_inner_batch: Callable[[chex.PRNGKey, Tree, int], Tree] | None = None,
+    inner_count: Callable[[Tree], Any] | None = None,
 ) -> CSOProblem:
     """The mean of the worst scenarios' expected losses: ``F = t + E max(E[loss | scenario] - t, 0)/(1 - level)``.
 
@@ -35,6 +36,8 @@ def nested_cvar(
             :func:`jaxcso.jackknife` and :func:`jaxcso.mlmc`, and raises F by at most ``smoothing log(2)/(1 - level)``.
         sample_inner_batch: For logged data, in place of ``sample_outcome``: ``sample_inner_batch(key, scenario, m)``
             gives m stored outcomes, without replacement and in random order.
+        inner_count: ``inner_count(scenario)``, where scenarios have unequal numbers of stored outcomes. See
+            :class:`jaxcso.CSOProblem`.
 
     Example:
         >>> problem = jaxcso.problems.nested_cvar(
@@ -69,4 +72,6 @@ def nested_cvar(
         excess = expected_loss - x[1]
         return x[1] + (jax.nn.relu(excess) if width is None else width * jax.nn.softplus(excess / width)) / (1 - level)
 
-    return CSOProblem(sample_scenario, sample_outcome, inner, outer, sample_inner_batch=sample_inner_batch)
+    return CSOProblem(
+        sample_scenario, sample_outcome, inner, outer, sample_inner_batch=sample_inner_batch, inner_count=inner_count
+    )

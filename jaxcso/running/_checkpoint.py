@@ -19,6 +19,7 @@ from jaxcso.running._history import Spacing
 from jaxcso.running._result import Position
 
 _KEPT = 2
+_STATED_WHEN_ON = ("stratified",)  # ends of names, since a wrapping estimator adds a prefix
 _SAVE = re.compile(r"step_(\d{10})")
 _UNFINISHED = re.compile(r"unfinished_\d{10}.*")
 
@@ -118,11 +119,13 @@ class Checkpoints:
             shutil.rmtree(path, ignore_errors=True)
 
     def _refuse_another_run(self, path: pathlib.Path, manifest: dict[str, Any], contents: "_Contents") -> None:
-        # A setting that only one side knows, as after an upgrade, is no difference.
-        shared = [name for name in manifest["settings"] if name in self._settings]
+        # A setting that only one side knows, as after an upgrade, is no difference, unless it is stated only when on.
+        off = {name: False for name in (*manifest["settings"], *self._settings) if name.endswith(_STATED_WHEN_ON)}
+        saved, own = off | manifest["settings"], off | self._settings
+        shared = [name for name in saved if name in own]
         comparisons = [
             (manifest["identity"], self._identity),
-            ({name: manifest["settings"][name] for name in shared}, {name: self._settings[name] for name in shared}),
+            ({name: saved[name] for name in shared}, {name: own[name] for name in shared}),
             (manifest["layout"], _without_rows(contents)),
         ]
         for found, wanted in comparisons:

@@ -11,10 +11,11 @@ import numpy as np
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator
-from jaxcso.cso._building import cso_estimator, estimator_with_oracle
+from jaxcso.cso._building import estimator_on_batches, estimator_with_oracle
+from jaxcso.cso._inner_draws import InnerDraws
 from jaxcso.cso._oracle import CSOOracle, Loss
 from jaxcso.cso._problem import CSOProblem
-from jaxcso.cso._sampling import Batch, InnerDraws, NestedSampler
+from jaxcso.cso._sampling import Batch, NestedSampler
 from jaxcso.cso._schedule import batch_sizes
 
 
@@ -25,6 +26,7 @@ def bsgd(
     outer_samples: int = 1,
     max_inner_samples: int | None = None,
     chunk_size: int | None = None,
+    stratified: bool = False,
 ) -> Estimator:
     """The gradient of the outer function at the mean of m inner draws.
 
@@ -40,6 +42,9 @@ def bsgd(
         max_inner_samples: The cap on a schedule.
         chunk_size: The most outer points, and the most inner draws of each, to process at once. By default, as many
             as fit. It changes only the rounding.
+        stratified: Makes each point's inner draws a Latin hypercube, and a step's outer points another. The samplers
+            stay as they are, and each draw keeps its law. For smooth functions of a few random numbers, the bias and
+            the variance fall many times. With ``sample_inner_batch``, only the outer points are stratified.
 
     Example:
         With m = 4 the limit is 4/5, where the minimiser of ``F`` is 1.
@@ -59,12 +64,11 @@ def bsgd(
         if max_inner_samples is None:
             raise ValueError("inner_samples is a schedule, but max_inner_samples is None. Pass the largest m to allow.")
         cap = checks.count("max_inner_samples", max_inner_samples)
-        return _scheduled_bsgd(problem, inner_samples, cap, outer_samples, chunk_size)
+        return _scheduled_bsgd(problem, inner_samples, cap, outer_samples, chunk_size, stratified)
     if max_inner_samples is not None:
         raise ValueError(f"max_inner_samples caps a schedule, but inner_samples is {inner_samples!r}. Leave it out.")
-    return cso_estimator(
-        "bsgd", problem, _step, inner_samples=inner_samples, outer_samples=outer_samples, chunk_size=chunk_size
-    )
+    sampler = NestedSampler.checked(problem, outer_samples, inner_samples, stratified)
+    return estimator_on_batches("bsgd", sampler, _step, chunk_size)
 
 
 def plug_in(oracle: CSOOracle, x: Tree, xi: Tree, etas: InnerDraws) -> Loss:
@@ -84,10 +88,15 @@ class ScheduleState:
 
 
 def _scheduled_bsgd(
-    problem: CSOProblem, schedule: Callable[[Any], Any], cap: int, outer_samples: int, chunk_size: int | None
+    problem: CSOProblem,
+    schedule: Callable[[Any], Any],
+    cap: int,
+    outer_samples: int,
+    chunk_size: int | None,
+    stratified: bool,
 ) -> Estimator:
     """The same step, on the first m_t of `cap` draws."""
-    sampler = dataclasses.replace(NestedSampler.checked(problem, outer_samples, cap), lazy=True)
+    sampler = dataclasses.replace(NestedSampler.checked(problem, outer_samples, cap, stratified), lazy=True)
     size_at = batch_sizes(schedule, cap)
 
     def step(oracle: CSOOracle, draws: Tree, x: Tree, state: ScheduleState) -> Estimate:
@@ -110,4 +119,5 @@ def _scheduled_bsgd(
         step=step,
         samples=mean_samples,
         warn=sampler.warn_of_ignored_keys,
+        stratified=stratified,
     )

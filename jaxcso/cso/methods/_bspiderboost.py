@@ -17,6 +17,7 @@ def bspiderboost(
     outer_samples: int,
     period: int,
     chunk_size: int | None = None,
+    stratified: bool = False,
 ) -> Estimator:
     """BSGD's estimate inside the :func:`spider` recursion: the same bias, and less variance for smooth objectives.
 
@@ -27,6 +28,7 @@ def bspiderboost(
         outer_samples: N2, the outer points of the other steps.
         period: q. Steps 0, q, 2q, ... refresh.
         chunk_size: As for :func:`bsgd`.
+        stratified: As for :func:`bsgd`.
 
     Example:
         >>> estimator = jaxcso.bspiderboost(
@@ -37,8 +39,10 @@ def bspiderboost(
         Hu, Zhang, Chen and He, NeurIPS 2020, appendix B.4.
     """
     m, refresh_samples = checks.count("inner_samples", inner_samples), checks.count("refresh_samples", refresh_samples)
-    refresh = bsgd(problem, inner_samples=m, outer_samples=refresh_samples, chunk_size=chunk_size)
-    update = bsgd(problem, inner_samples=m, outer_samples=outer_samples, chunk_size=chunk_size)
+    refresh = bsgd(
+        problem, inner_samples=m, outer_samples=refresh_samples, chunk_size=chunk_size, stratified=stratified
+    )
+    update = bsgd(problem, inner_samples=m, outer_samples=outer_samples, chunk_size=chunk_size, stratified=stratified)
     estimator = spider(refresh, update, period=period)
     settings = {**update.settings, "refresh_samples": refresh_samples, "period": estimator.settings["period"]}
     return dataclasses.replace(estimator, name="bspiderboost", settings=settings)

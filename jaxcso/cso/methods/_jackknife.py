@@ -4,14 +4,20 @@ from typing import Any
 
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator
-from jaxcso.cso._building import cso_estimator
+from jaxcso.cso._building import estimator_on_batches
+from jaxcso.cso._inner_draws import InnerDraws
 from jaxcso.cso._oracle import CSOOracle, Loss
 from jaxcso.cso._problem import CSOProblem
-from jaxcso.cso._sampling import Batch, InnerDraws
+from jaxcso.cso._sampling import Batch, NestedSampler
 
 
 def jackknife(
-    problem: CSOProblem, *, inner_samples: int, outer_samples: int = 1, chunk_size: int | None = None
+    problem: CSOProblem,
+    *,
+    inner_samples: int,
+    outer_samples: int = 1,
+    chunk_size: int | None = None,
+    stratified: bool = False,
 ) -> Estimator:
     """BSGD's estimate, extrapolated from the two halves of its own inner draws.
 
@@ -19,11 +25,16 @@ def jackknife(
     like 1/m^2, and for quadratic f there is none. It makes the draws of :func:`bsgd` and evaluates ``inner`` once on
     each. ``info.value`` is extrapolated too; the extras are those at the whole mean.
 
+    Under the problem's ``inner_count``, an odd count has halves that differ by one, and the same formula cancels the
+    same bias. A point with one sample gets BSGD's estimate.
+
     Args:
         problem: The problem.
         inner_samples: m, an even number.
         outer_samples: n.
         chunk_size: As for :func:`bsgd`.
+        stratified: As for :func:`bsgd`, but each half is a Latin hypercube of its own, since the two must be
+            independent.
 
     Example:
         BSGD with m = 4 would stop at 0.8.
@@ -38,14 +49,12 @@ def jackknife(
     References:
         He and Kasiviswanathan, Debiasing Conditional Stochastic Optimization, NeurIPS 2023.
     """
-    estimator = cso_estimator(
-        "jackknife", problem, _step, inner_samples=inner_samples, outer_samples=outer_samples, chunk_size=chunk_size
-    )
-    if (m := estimator.settings["inner_samples"]) % 2:
+    sampler = NestedSampler.checked(problem, outer_samples, inner_samples, stratified, parts=2)
+    if (m := sampler.inner_samples) % 2:
         raise ValueError(
             f"inner_samples must be even, since the jackknife splits the draws in halves, but got {m}. Pass {m + 1}."
         )
-    return estimator
+    return estimator_on_batches("jackknife", sampler, _step, chunk_size)
 
 
 def _extrapolated(oracle: CSOOracle, x: Tree, xi: Tree, etas: InnerDraws) -> Loss:

@@ -13,9 +13,10 @@ from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator, Info
 from jaxcso.cso._building import estimator_with_oracle
+from jaxcso.cso._inner_draws import InnerDraws, ends
 from jaxcso.cso._oracle import CSOOracle, Loss
 from jaxcso.cso._problem import CSOProblem
-from jaxcso.cso._sampling import Batch, InnerDraws, NestedSampler
+from jaxcso.cso._sampling import Batch, NestedSampler
 from jaxcso.cso.methods._bsgd import plug_in
 
 _LARGEST_LEVEL = 2**28  # inner draws for one outer point
@@ -30,11 +31,15 @@ def mlmc(
     randomized: bool = False,
     decay: float = 1.5,
     chunk_size: int | None = None,
+    stratified: bool = False,
 ) -> Estimator:
     """Multilevel Monte Carlo: the mean of BSGD at ``m0 * 2**levels`` inner draws, for little more than the cost at m0.
 
     Level 0 is BSGD's estimate on m0 draws. Level l is the gradient of ``f((a + b)/2) - (f(a) + f(b))/2``, where a and
     b are the half means of ``m0 * 2**l`` draws. The bias of the top level remains.
+
+    Under the problem's ``inner_count``, a and b come from the first and the last ``m0 * 2**(l - 1)`` real samples,
+    which may overlap, and the mean of all stands for ``(a + b)/2``. So the levels still add up to BSGD at the top.
 
     Args:
         problem: The problem.
@@ -45,6 +50,8 @@ def mlmc(
             points. The work follows the level drawn, except under ``vmap`` over keys, which runs every level.
         decay: If the level variance falls like ``2**(-b * l)``, the best is ``(b + 1)/2``. :func:`diagnose` measures b.
         chunk_size: As for :func:`bsgd`.
+        stratified: As for :func:`bsgd`, but each run of m0 draws is a Latin hypercube of its own, so that the levels
+            add up. The bias is about that of stratified BSGD at m0, over ``2**levels``.
 
     Example:
         >>> mlmc_estimator = jaxcso.mlmc(nested_problem, inner_samples=2, levels=3, outer_samples=32)
@@ -55,7 +62,7 @@ def mlmc(
     References:
         Hu, Chen and He, On the Bias-Variance-Cost Tradeoff of Stochastic Optimization, NeurIPS 2021.
     """
-    base = NestedSampler.checked(problem, outer_samples, inner_samples)
+    base = NestedSampler.checked(problem, outer_samples, inner_samples, stratified)
     n0, m0 = base.outer_samples, base.inner_samples
     levels, decay = checks.count("levels", levels), checks.positive("decay", decay)
     if levels > (most := math.floor(math.log2(_LARGEST_LEVEL / m0))):
@@ -66,7 +73,7 @@ def mlmc(
     shares = 2.0 ** (-decay * np.arange(levels + 1))
     probabilities = shares / shares.sum()
     counts = [n0 if randomized else max(1, math.ceil(n0 * share)) for share in shares]
-    samplers = [NestedSampler(problem, n, m0 * 2**level) for level, n in enumerate(counts)]
+    samplers = [NestedSampler(problem, n, m0 * 2**level, strata=base.strata) for level, n in enumerate(counts)]
     costs = np.array([sampler.samples for sampler in samplers])
 
     def draw_every_level(key: chex.PRNGKey) -> list[Tree]:
@@ -99,6 +106,7 @@ def mlmc(
         step=weigh_one_level if randomized else add_levels,
         samples=float(costs @ probabilities if randomized else costs.sum()),
         warn=base.warn_of_ignored_keys,
+        stratified=stratified,
     )
 
 
@@ -109,9 +117,9 @@ def _term(oracle: CSOOracle, level: int, batch: Batch, x: Tree) -> tuple[Tree, I
 
 def _level_difference(oracle: CSOOracle, x: Tree, xi: Tree, etas: InnerDraws) -> Loss:
     """f((a + b)/2) - (f(a) + f(b))/2, for the half means a and b."""
-    half = len(etas) // 2
-    a, b = oracle.inner(x, xi, etas[:half]), oracle.inner(x, xi, etas[half:])
-    f_whole, extras = oracle.outer(x, xi, oracle.merge(a, b, 0.5))
+    a, b = (oracle.inner(x, xi, half) for half in ends(etas, len(etas) // 2))
+    whole = oracle.merge(a, b, 0.5) if etas.real is None else oracle.inner(x, xi, etas)  # padded halves may overlap
+    f_whole, extras = oracle.outer(x, xi, whole)
     (f_a, _), (f_b, _) = oracle.outer(x, xi, a), oracle.outer(x, xi, b)
     return f_whole - (f_a + f_b) / 2, extras
 
