@@ -16,9 +16,10 @@ EXPERIMENTS = {
     "newsgroups-regularisation": "one penalty per weight on 20 Newsgroups",
     "newsgroups-darts": "PZOBO-S against DARTS on 20 Newsgroups",
     "data-cleaning": "weights for MNIST rows with corrupted labels",
+    "black-box": "ridge penalties through a host solver: PZOBO against TPE and CMA-ES",
     "benchmark": "speed against hand-written loops and other libraries",
 }
-THIRD_PARTY = {"flax", "matplotlib", "PIL", "scipy", "sklearn"}
+THIRD_PARTY = {"cma", "optuna", "flax", "matplotlib", "PIL", "scipy", "sklearn"}
 
 
 def usage() -> str:

@@ -3,10 +3,13 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
-from experiments import debiasing, invariant_logistic, rates, shallow_representation, sine_maml
+import jaxcso
+from experiments import black_box, debiasing, invariant_logistic, rates, shallow_representation, sine_maml
 
 
 @pytest.fixture
@@ -105,3 +108,21 @@ def test_settings_that_cannot_run_are_refused(module, options, capsys):
     with pytest.raises(SystemExit, match="2"):
         module.main(options.split())
     assert options.split()[0] in capsys.readouterr().err
+
+
+def test_the_black_box_reference_is_the_least_value_that_aid_reaches(float64):
+    data = black_box.draw_data(6, 0.1, 0)
+    problem = jaxcso.BilevelProblem(
+        lambda x, y, _: y @ (data.gram @ y + jnp.exp(x) / 4 * y) / 2 - data.pull @ y,
+        lambda x, y, _: black_box.objective(x, y, data),
+        jnp.zeros_like,
+    )
+    estimator = jaxcso.aid(problem, jaxcso.BlackBox(lambda x, y0, _: black_box.fit(x, data)), steps=10)
+    result = jaxcso.run(estimator, optax.sgd(1.0), np.zeros(6), key=jax.random.key(0), steps=300)
+    assert result.history["value"][-1] == pytest.approx(black_box.least_value(6, 0.1, 0), abs=1e-9)
+
+
+@pytest.mark.slow
+def test_the_control_variate_reaches_that_value(report):
+    results = report(black_box, "--methods pzobo-control --sizes 6 --budgets 1000 --seeds 2")
+    assert [abs(run["gap"]) < 1e-5 for run in results["results"][0]["runs"]] == [True, True]
