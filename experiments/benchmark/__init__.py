@@ -6,14 +6,15 @@ import sys
 from pathlib import Path
 
 from experiments import harness
-from experiments.benchmark import scaling
+from experiments.benchmark import scaling, unrolling
 from experiments.benchmark.timing import Row, compare
 from experiments.harness import files, machine
 from experiments.harness.tables import format_table
 
 WORKLOADS = ("logistic", "sine", "representation", "lenet", "newsgroups", "convolution", "loader")
-PARTS = (*WORKLOADS, *scaling.PARTS)
-PEERS = ("torch", "torchopt", "jaxopt", "optimistix")
+MEASUREMENTS = scaling.PARTS | unrolling.PARTS
+PARTS = (*WORKLOADS, *MEASUREMENTS)
+PEERS = ("equinox", "torch", "torchopt", "jaxopt", "optimistix")
 
 
 def main(argv: list[str]) -> None:
@@ -40,9 +41,9 @@ def main(argv: list[str]) -> None:
 
 
 def measure(part: str, data_dir: Path | None, rounds: int) -> list[Row]:
-    if part in scaling.PARTS:
-        return scaling.PARTS[part](rounds)
     try:
+        if part in MEASUREMENTS:
+            return MEASUREMENTS[part](rounds)
         workloads = importlib.import_module(f"{__name__}.{part}").workloads(data_dir)
         return [row for workload in workloads for row in compare(workload, rounds)]
     except ModuleNotFoundError as error:
