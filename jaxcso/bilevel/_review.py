@@ -75,23 +75,20 @@ class Review:
         if self.differences:
             x0, x, y = trees.widen((x0, x, y))
         doubts = {}
-        if "linear_residual" in history:
+        # A tolerance is the user's own standard, and a solve that misses it is reported as capped.
+        if "linear_residual" in history and (self.differences or "linear_capped" not in history):
             doubts["linear_system"] = self._linear_solve_failed(history["linear_residual"])
         sampler = by_key_alone(losses.problem.sample_inner)
-        if sampler is not None and Traced(sampler, key).calls_host():  # the review must not use up a loader's batches
-            return doubts
 
         def batch_at(index: chex.Numeric) -> Batch:
             return sampler and sampler(jax.random.fold_in(key, index))
 
         start = trees.widen(losses.start(x)) if self.differences else losses.start(x)
+        # The review must not use up a loader's batches, nor lose a run to a check that fails at one of its points.
+        if Traced(lambda y: losses.inner(x, y, batch_at(0)), start).calls_host():
+            return doubts
         if self.assumes.stationary and not self._is_constrained(losses, x, start):
             doubts |= self._inner_doubts(losses, batch_at, x0, x, start, y, history)
-        # A tolerance is the user's own standard, and a solve that misses it is reported as capped.
-        if "inner_capped" in history:
-            doubts.pop("inner_solution", None)
-        if "linear_capped" in history and not self.differences:
-            doubts.pop("linear_system")
         if self.differences:
             inner = InnerProblem(losses, x, differentiable=True)
             derivatives = differenced_derivatives(inner, start if y is None else y, batch_at(0))
@@ -145,7 +142,7 @@ class Review:
             has_run_long = history["step"][-1] >= math.ceil(_FEWEST_STEPS / steps_in_a_solve)
             settled = has_run_long & (residuals[-1] > 0.8 * residuals[(len(residuals) - 1) // 2])
             unsolved, kink = unsolved & settled, kink & has_run_long
-        return {"inner_solution": unsolved & ~kink, "kink": kink}
+        return {"kink": kink} | ({} if "inner_capped" in history else {"inner_solution": unsolved & ~kink})
 
 
 def _late_median(column: jax.Array) -> jax.Array:

@@ -19,7 +19,7 @@ from jaxcso.running._history import Spacing
 from jaxcso.running._result import Position
 
 _KEPT = 2
-_STATED_WHEN_ON = ("stratified",)  # ends of names, since a wrapping estimator adds a prefix
+_STATED_WHEN_ON = ("stratified", "first_order")  # ends of names, since a wrapping estimator adds a prefix
 _SAVE = re.compile(r"step_(\d{10})")
 _UNFINISHED = re.compile(r"unfinished_\d{10}.*")
 

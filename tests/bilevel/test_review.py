@@ -132,3 +132,11 @@ def test_a_healthy_run_raises_none(name):
 def test_every_method_is_trusted_on_its_way_to_the_minimum(name, noisy):
     case = Bilevel("vector", noisy)
     assert raised(METHODS[name].build(case), 600, optax.sgd(optax.cosine_decay_schedule(0.005, 600)), case.x) == []
+
+
+def test_a_loss_that_calls_the_host_is_not_tried_at_other_points():
+    seen = []
+    problem = with_term(lambda x, y: jax.debug.callback(seen.append, y) or 0.0)
+    raised(jaxcso.aid(problem, jaxcso.Solver(lambda x, y0, batch: SOLVED), steps=3), 1)
+    jax.effects_barrier()
+    assert {tuple(y.tolist()) for y in seen} == {tuple(SOLVED.tolist())}

@@ -22,8 +22,8 @@ CASES = [
 @pytest.mark.parametrize(("name", "output"), CASES)
 def test_a_short_run_has_the_released_result_and_saved_layout(name, output, tmp_path):
     released, now = RUNS[f"{name} {output}"], runs.short_run(name, output, tmp_path)
-    assert (now["identity"], now["layout"]) == (released["identity"], released["layout"])
-    assert now["settings"].items() >= released["settings"].items()
+    for part in ("identity", "settings", "layout"):
+        assert now[part] == released[part]
     assert now["values"].keys() == released["values"].keys()
     # A finite difference magnifies the rounding, which depends on the compiler.
     tolerance = 5e-4 if name.startswith(("pzobo", "hozog", "darts", "f2sa", "aid-differences")) else 2e-5
