@@ -204,3 +204,39 @@ MISTAKES = {
 def test_mistake(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize("accelerated", [True, False])
+def test_a_solve_to_a_tolerance_takes_about_one_gradient_a_step(accelerated, float64):
+    calls, curvature = [], np.geomspace(1, 100, 20)
+
+    def loss(x, y, batch):
+        jax.debug.callback(lambda: calls.append(1))
+        return (y - x) @ (curvature * (y - x)) / 2
+
+    solver = ProximalGradient(100, accelerated=accelerated, tolerance=1e-30)
+    jaxcso.solve_inner(quadratic(inner_loss=loss), solver, jnp.ones(20), KEY).block_until_ready()
+    jax.effects_barrier()
+    assert 100 < len(calls) < 130
+
+
+@pytest.mark.parametrize("steps", [7, 5000])
+def test_far_from_quadratic_the_residual_is_still_the_true_one(steps, float64):
+    # y = log x. The curvature falls from exp(30) to 0.001, and the last term is NaN where momentum can land.
+    def loss(x, y, batch):
+        return jnp.sum(jnp.exp(y) - x * y + 0 * jnp.sqrt(y + 7.5))
+
+    x, problem = np.array([1e-3, 1.0, 5.0]), quadratic(inner_loss=loss, inner_init=lambda x: jnp.array([30.0, 0, -7]))
+    _, state, info = estimate(jaxcso.direct(problem, ProximalGradient(steps, tolerance=1e-10)), x)
+    assert_close((info.inner_residual, info.inner_capped), (np.linalg.norm(np.exp(state.y) - x), steps == 7), 1e-12)
+    assert steps == 7 or np.allclose(state.y, np.log(x), atol=1e-6, rtol=0)
+
+
+def test_a_step_size_left_from_a_far_steeper_region_is_not_taken_for_convergence():
+    # The first entry is at a wall of curvature exp(25), which one step leaves for good.
+    def loss(x, y, batch):
+        return jnp.exp(25.0) * jax.nn.relu(y[0]) ** 2 + jnp.sum((y - x) ** 2) / 2
+
+    problem = quadratic(inner_loss=loss, inner_init=jnp.ones_like, inner_prox=lambda x, y, step: prox.l1(y, step))
+    y = jaxcso.solve_inner(problem, ProximalGradient(2000, tolerance=1e-5), np.array([-3.0, 5.0]), KEY)
+    assert_close(y, np.array([-2.0, 4.0]), 1e-4)

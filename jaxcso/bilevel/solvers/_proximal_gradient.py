@@ -11,14 +11,13 @@ from optax.tree import sub
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.tracing import without_derivative
 from jaxcso._core import checks, trees
-from jaxcso._core.trees import add_scaled, dot
+from jaxcso._core.trees import add_scaled
 from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Objective, Solution, natural_step
 from jaxcso.bilevel._problem import Y
+from jaxcso.bilevel.solvers._backtracking import MOST_HALVINGS, grown, momentum, strain_of
 from jaxcso.bilevel.solvers._inner_loop import advance
+from jaxcso.bilevel.solvers._one_gradient import descend_to
 
-_GROWTH = 1.2  # of a step that was less than half as long as it could have been
-_MOST_HALVINGS = 60
-_ROUNDING_UNITS = 16  # a move of fewer units in the last place says nothing about the curvature
 _POWER_ITERATIONS = 20
 
 
@@ -31,8 +30,8 @@ class ProximalGradient:
     Attributes:
         steps: N. With a tolerance, the most steps to take.
         step_size: a, at most 1 over the largest eigenvalue of the inner Hessian. ``None`` finds it by backtracking,
-            at one more gradient a step. Under :func:`itd`, a step size found in that way counts as a
-            constant, and never grows.
+            at one more gradient a step, or at none with a tolerance and no sampler. Under :func:`itd`, a step size
+            found in that way counts as a constant, and never grows.
         accelerated: Whether to add Nesterov's momentum (FISTA), which restarts whenever it points uphill. With noisy
             batches, turn it off and give a ``step_size``.
         tolerance: Stop once the norm of the gradient mapping, ``|y - inner_prox(x, y - a g_y, a)|/a``, is this small.
@@ -97,6 +96,9 @@ class ProximalDescent:
         steps, tolerance = self.solver.steps, self.solver.tolerance
         if tolerance is None:
             return self.finish(advance(self.step, self.begin(y0), 0, steps))
+        if self.solver.step_size is None and self.inner.losses.problem.sample_inner is None:
+            first = self.begin(y0).step_size
+            return descend_to(tolerance, self.inner, y0, first, steps, accelerated=self.solver.accelerated)
         _, iterate = jax.lax.while_loop(
             lambda loop: (loop[0] < steps) & (loop[1].residual > tolerance),
             lambda loop: (loop[0] + 1, self.step(loop[1], loop[0])),
@@ -128,8 +130,8 @@ class ProximalDescent:
         if not self.solver.accelerated:
             return Iterate(y, y, iterate.age, next_step_size, residual)
         move = sub(y, iterate.y)
-        age = jnp.where(dot(sub(z, y), move) >= 0, 0, iterate.age)
-        return Iterate(y, add_scaled(y, age / (age + 3), move), age + 1, next_step_size, residual)
+        share, age = momentum(sub(y, z), move, iterate.age)
+        return Iterate(y, add_scaled(y, share, move), age, next_step_size, residual)
 
     def finish(self, iterate: Iterate) -> Solution:
         residual = iterate.residual
@@ -139,25 +141,18 @@ class ProximalDescent:
         return Solution(iterate.y, residual, self.inner)
 
     def _backtrack(self, objective: Objective, start: tuple[Y, Y, jax.Array]) -> tuple[jax.Array, ...]:
-        """The step size to use, the one to try next time, and the residual after the step.
-
-        The test compares gradients. One on values would drown in rounding while y had only half of its digits.
-        """
+        """The step size to use, the one to try next time, and the residual after the step."""
         z, gradient, first = start
-        rounding = _ROUNDING_UNITS * trees.epsilon(z) * trees.norm(z)
 
         def attempt(loop: tuple[Any, ...]) -> tuple[Any, ...]:
             count, a = loop[0] + 1, loop[1] / 2
             y = self.inner.proximal_step(z, gradient, a)
-            new_gradient, distance = jax.grad(objective)(y), trees.norm(sub(y, z))
-            direction = trees.divide(sub(y, z), trees.nonzero(distance))
-            strain = a * dot(sub(new_gradient, gradient), direction) / trees.nonzero(distance)  # a times the curvature
+            new_gradient = jax.grad(objective)(y)
             residual = trees.norm(self.inner.gradient_mapping(y, new_gradient, a))
-            return count, a, jnp.where(distance <= rounding, 1, strain), residual
+            return count, a, strain_of(a, z, sub(y, z), sub(new_gradient, gradient)), residual
 
         def is_too_long(loop: tuple[Any, ...]) -> jax.Array:
-            return ~(loop[2] <= 1) & (loop[0] < _MOST_HALVINGS)
+            return ~(loop[2] <= 1) & (loop[0] < MOST_HALVINGS)
 
         _, a, strain, residual = jax.lax.while_loop(is_too_long, attempt, (0, 2 * first, first + jnp.inf, first))
-        may_grow = (strain > 0) & (strain < 0.5) & (not self.steady)
-        return a, jnp.where(may_grow, _GROWTH * a, a), residual
+        return a, a if self.steady else grown(a, strain), residual
