@@ -18,9 +18,10 @@ from jaxcso.diagnostics._comparison import compare, estimator_warnings
 from jaxcso.diagnostics._diagnosis import Diagnosis
 from jaxcso.diagnostics._ladder import ladder_measurer
 from jaxcso.diagnostics._levels import level_warnings, read_ladder
-from jaxcso.diagnostics._reference import SolvedProblem, given_gradient
+from jaxcso.diagnostics._reference import SolvedProblem, can_be_solved, given_gradient
 from jaxcso.diagnostics._repeats import Repeats, repeat
 from jaxcso.diagnostics._statistics import GROUPS, Norm
+from jaxcso.diagnostics._step_errors import Method, StepPlan
 from jaxcso.diagnostics._stratified_levels import STEP_POINTS, StratifiedLevels, read_stratified
 
 _FEWEST_GROUPS = 10  # with fewer, a sign-flip test can hardly reach its level
@@ -46,13 +47,14 @@ def diagnose(
     """Measures gradient estimators at a point: bias, variance, cosine with a reference, draws and time.
 
     For a :class:`CSOProblem` it also measures bias and variance against m, from which :meth:`Diagnosis.recommend`
-    chooses an estimator. Standard errors come from up to 32 independent groups of draws, and include the noise of the
-    reference. It runs on the host, outside ``jit``.
+    chooses an estimator. For a :class:`BilevelProblem` without samplers, it chooses the steps of :func:`aid`.
+    Standard errors come from up to 32 independent groups of draws, and include the noise of the reference. It runs on
+    the host, outside ``jit``.
 
     Args:
         problem: The problem. Pass ``None`` with a ``reference`` to measure the estimators alone.
         x: The point. Bias changes with it, and matters most near the solution.
-        estimators: A dict of them by name, or a list.
+        estimators: A dict of them by name, or a list. A problem that can have a recommendation needs none.
         key: A JAX key.
         reference: The true gradient at x, or an estimator whose mean stands for it. By default, a CSO problem uses the
             limit of its levels, and a bilevel problem without samplers uses :func:`aid` with long solves.
@@ -87,8 +89,12 @@ def diagnose(
             "stratified=True needs a CSOProblem with sample_outer, and inner_samples of 4 or more. Pass those, or list "
             "stratified estimators in estimators."
         )
-    if not named and not has_levels:
-        raise ValueError("estimators is empty, and only a CSOProblem with sample_outer needs none. Pass some.")
+    has_steps = isinstance(problem, BilevelProblem) and can_be_solved(problem)
+    if not named and not has_levels and not has_steps:
+        raise ValueError(
+            "estimators is empty, and only a CSOProblem with sample_outer, or a BilevelProblem with an inner_loss and "
+            "no samplers, needs none. Pass some."
+        )
     if reference is None and not has_levels and not isinstance(problem, BilevelProblem):
         raise ValueError("reference is None, and without a problem to sample there is no default. Pass a gradient.")
     truth = None if reference is None or isinstance(reference, Estimator) else given_gradient(reference, x, skeleton)
@@ -129,7 +135,13 @@ def diagnose(
             if is_other_problem:
                 warnings.append(f"{name}: {_ANOTHER_PROBLEM}")
             warnings.extend(estimator_warnings(name, repeated, rows[name].bias, size))
-    return Diagnosis(rows, size, levels, tuple(warnings), problem, stratified=stratified_levels)
+    plan = None
+    if has_steps:
+        assert isinstance(problem, BilevelProblem)
+        # A reference may have been given because the long solves cost too much, or cannot be differentiated.
+        doubts, shown = () if solved is None else tuple(solved.warnings), reference is None or not named
+        plan = StepPlan(Method.like(problem, named.values()), x, skeleton, truth.mean(axis=0), doubts, shown)
+    return Diagnosis(rows, size, levels, tuple(warnings), problem, plan, stratified=stratified_levels)
 
 
 def _measure_stratified(

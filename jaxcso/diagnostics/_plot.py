@@ -13,16 +13,23 @@ from matplotlib.ticker import NullFormatter
 from jaxcso.diagnostics._comparison import Comparison
 from jaxcso.diagnostics._levels import Levels
 from jaxcso.diagnostics._statistics import Measurement, Norm
+from jaxcso.diagnostics._step_errors import StepErrors
 
 
-def draw(estimators: Mapping[str, Comparison], reference: Norm, levels: Levels | None) -> Figure:
-    heights = [1.4 + 0.4 * len(estimators)] * bool(estimators) + [3.4] * (levels is not None)
+def draw(
+    estimators: Mapping[str, Comparison], reference: Norm, levels: Levels | None, steps: StepErrors | None
+) -> Figure:
+    heights = [1.4 + 0.4 * len(estimators)] * bool(estimators) + [3.4] * (levels is not None or steps is not None)
+    if not heights:
+        raise ValueError("There is nothing to plot: no estimators, and a gradient of zero or NaN. Diagnose another x.")
     figure = plt.figure(figsize=(11, sum(heights)), layout="constrained")
     parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     if estimators:
         _draw_estimators(parts[0].subplots(1, 5, sharey=True), estimators, reference)
     if levels is not None:
         _draw_levels(parts[-1].subplots(1, 3), levels)
+    if steps is not None:
+        _draw_steps(parts[-1].subplots(), steps)
     return figure
 
 
@@ -86,6 +93,20 @@ def _draw_levels(panels: Sequence[Axes], levels: Levels) -> None:
         panels[2].plot(sizes, last * ratios**2, ":", color="grey", label="$1/m^2$: smooth")
     for panel in panels:
         panel.legend()
+
+
+def _draw_steps(panel: Axes, steps: StepErrors) -> None:
+    curves = {f"inner solve, {steps.solver}": steps.inner, "linear solve, CG": steps.linear}
+    for (label, curve), colour in zip(curves.items(), ("black", "C9"), strict=True):
+        if curve:
+            panel.plot(list(curve), list(curve.values()), "o-", color=colour, label=label)
+    if any(0 < error < math.inf for curve in curves.values() for error in curve.values()):
+        panel.set_yscale("log")
+    panel.set(
+        xscale="log", title="relative error of aid's hypergradient", xlabel="steps of the solve that is cut short"
+    )
+    panel.grid(alpha=0.3)
+    panel.legend()
 
 
 def _is_bound(measurement: Measurement) -> bool:

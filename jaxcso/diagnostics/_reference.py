@@ -45,6 +45,10 @@ def given_gradient(reference: Tree, x: Tree, skeleton: Skeleton) -> np.ndarray:
     return gradient
 
 
+def can_be_solved(problem: BilevelProblem) -> bool:
+    return problem.inner_loss is not None and problem.sample_inner is None and problem.sample_outer is None
+
+
 @dataclasses.dataclass(frozen=True)
 class SolvedProblem:
     """Implicit differentiation with long solves, and a warning if they were not long enough."""
@@ -57,7 +61,7 @@ class SolvedProblem:
 
     @classmethod
     def at(cls, problem: BilevelProblem, x: Tree, skeleton: Skeleton) -> "SolvedProblem":
-        if problem.inner_loss is None or problem.sample_inner is not None or problem.sample_outer is not None:
+        if not can_be_solved(problem):
             raise ValueError(
                 "reference is None, and a bilevel problem with samplers, or without an inner_loss, has no default. "
                 "Pass the true gradient, or an accurate Estimator such as aid on the full data."
