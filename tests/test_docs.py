@@ -10,9 +10,11 @@ BLOCKS = {
     page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+SLOW = {"tuning.md"}
+PAGES = [pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW)) for page, blocks in BLOCKS.items() if blocks]
 
 
-@pytest.mark.parametrize("page", [page for page, blocks in BLOCKS.items() if blocks])
+@pytest.mark.parametrize("page", PAGES)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
