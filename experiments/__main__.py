@@ -17,6 +17,7 @@ EXPERIMENTS = {
     "newsgroups-darts": "PZOBO-S against DARTS on 20 Newsgroups",
     "data-cleaning": "weights for MNIST rows with corrupted labels",
     "black-box": "ridge penalties through a host solver: PZOBO against TPE and CMA-ES",
+    "sparse-regression": "the lasso's penalties by cross-validation, against a grid",
     "benchmark": "speed against hand-written loops and other libraries",
 }
 THIRD_PARTY = {"cma", "optuna", "flax", "matplotlib", "PIL", "scipy", "sklearn"}

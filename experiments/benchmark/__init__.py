@@ -11,7 +11,7 @@ from experiments.benchmark.timing import Row, compare
 from experiments.harness import files, machine
 from experiments.harness.tables import format_table
 
-WORKLOADS = ("logistic", "sine", "representation", "lenet", "newsgroups", "convolution", "loader")
+WORKLOADS = ("logistic", "sine", "representation", "lasso", "lenet", "newsgroups", "convolution", "loader")
 MEASUREMENTS = scaling.PARTS | unrolling.PARTS
 PARTS = (*WORKLOADS, *MEASUREMENTS)
 PEERS = ("equinox", "torch", "torchopt", "jaxopt", "optimistix")
