@@ -157,7 +157,7 @@ class Probes:
     def _solve_all_on_host(self, solver: BlackBox) -> Y:
         """In one call, so that they can run side by side, and neither chunks nor a mesh add any."""
         count, batch = self._directions.count, self._batches.take(0)
-        signs = np.repeat(np.int32([0, 1, -1]), [1, count, count if self._directions.central else 0])
+        signs = np.repeat(np.array([0, 1, -1], np.int32), [1, count, count if self._directions.central else 0])
 
         def solve_one(which: tuple[jax.Array, jax.Array]) -> Y:
             moved = add_scaled(self._x, which[0], self.shift(which[1]))

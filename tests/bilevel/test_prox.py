@@ -240,3 +240,12 @@ def test_a_step_size_left_from_a_far_steeper_region_is_not_taken_for_convergence
     problem = quadratic(inner_loss=loss, inner_init=jnp.ones_like, inner_prox=lambda x, y, step: prox.l1(y, step))
     y = jaxcso.solve_inner(problem, ProximalGradient(2000, tolerance=1e-5), np.array([-3.0, 5.0]), KEY)
     assert_close(y, np.array([-2.0, 4.0]), 1e-4)
+
+
+@pytest.mark.parametrize("tolerance", [None, 1e-5])
+def test_steps_lost_in_rounding_leave_a_residual_and_a_cap(tolerance):
+    problem = quadratic(inner_init=jnp.ones_like, inner_prox=lambda x, y, step: prox.l1(y, step))
+    estimator = jaxcso.direct(problem, ProximalGradient(5, step_size=1e-12, tolerance=tolerance))
+    _, state, info = estimate(estimator, np.array([5.0, 7.0, 5.0]))
+    assert_close((state.y, info.inner_residual), (ONES, np.hypot(3, 4)))
+    assert info.inner_capped == (tolerance and 1)

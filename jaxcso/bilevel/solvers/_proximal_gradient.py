@@ -99,14 +99,16 @@ class ProximalDescent:
         if self.solver.step_size is None and self.inner.losses.problem.sample_inner is None:
             first = self.begin(y0).step_size
             return descend_to(tolerance, self.inner, y0, first, steps, accelerated=self.solver.accelerated)
-        _, iterate = jax.lax.while_loop(
+        taken, iterate = jax.lax.while_loop(
             lambda loop: (loop[0] < steps) & (loop[1].residual > tolerance),
             lambda loop: (loop[0] + 1, self.step(loop[1], loop[0])),
             (jnp.int32(0), self.begin(y0)),
         )
-        solution = self.finish(iterate)
-        assert solution.residual is not None
-        return dataclasses.replace(solution, capped=~(jnp.minimum(iterate.residual, solution.residual) <= tolerance))
+        residual = self._residual(iterate, taken - 1)
+        # The loop's own residual decides, unless it is far too small to be anything but rounding.
+        return Solution(
+            iterate.y, residual, self.inner, ~(jnp.clip(iterate.residual, residual / 2, residual) <= tolerance)
+        )
 
     def begin(self, y0: Y) -> Iterate:
         zero = jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype)
@@ -134,11 +136,14 @@ class ProximalDescent:
         return Iterate(y, add_scaled(y, share, move), age, next_step_size, residual)
 
     def finish(self, iterate: Iterate) -> Solution:
-        residual = iterate.residual
-        if self.solver.step_size is not None:
-            objective = self.inner.objective(self.batches.take(self.solver.steps - 1))
-            residual = self.inner.residual(objective, iterate.y, iterate.step_size)
-        return Solution(iterate.y, residual, self.inner)
+        return Solution(iterate.y, self._residual(iterate, self.solver.steps - 1), self.inner)
+
+    def _residual(self, iterate: Iterate, index: jax.Array | int) -> jax.Array:
+        """With a step no shorter than the curvature at y calls for, since a far shorter one is lost in rounding."""
+        gradient_at, y = jax.grad(self.inner.objective(self.batches.take(index))), iterate.y
+        gradient = gradient_at(y)
+        step_size = jnp.maximum(iterate.step_size, natural_step(gradient_at, y, gradient))
+        return trees.norm(jax.lax.stop_gradient(self.inner.gradient_mapping(y, gradient, step_size)))
 
     def _backtrack(self, objective: Objective, start: tuple[Y, Y, jax.Array]) -> tuple[jax.Array, ...]:
         """The step size to use, the one to try next time, and the residual after the step."""
