@@ -1,10 +1,13 @@
-"""The jackknife and MLMC against BSGD at equal draws, on a portfolio with exponential utility.
+"""Stratified draws, the jackknife and MLMC against BSGD, at equal draws and at equal time.
 
-Minimise E exp(-x'(mu + xi + E[eta | xi])), with xi ~ N(0, I) and eta ~ N(0, 4 I). So F(x) = exp(|x|^2/2 - mu'x) and
-x* = mu, while BSGD with m inner draws tends to mu/(1 + 4/m).
+Every method tunes its m and its step size on seeds of its own. BSGD is then also given the best of its m on the
+reported seeds, so that luck in tuning cannot favour the others.
 """
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,118 +17,211 @@ import optax
 from matplotlib.figure import Figure
 
 import jaxcso
-from experiments import harness
+from experiments import harness, invariant_logistic, recommendation, sine_maml
 
-MEAN_RETURN = np.linspace(0.1, 0.3, 5)
-INNER_DEVIATION = 2.0
-LABELS = {"bsgd": "BSGD", "jackknife": "jackknife", "mlmc": "MLMC"}
-SCALES = (0.1, 0.3, 1.0)  # c, in the step c/sqrt(T)
-MLMC_BASE = 4  # inner draws at level 0
-MLMC_POINTS = 64  # outer points at level 0
+LABELS = {
+    "bsgd": "BSGD",
+    "jackknife": "jackknife",
+    "mlmc": "MLMC",
+    "stratified-bsgd": "stratified BSGD",
+    "stratified-jackknife": "stratified jackknife",
+}
+CHALLENGER = "stratified-jackknife"
+# The middle of a method's three m, as a multiple of BSGD's. For MLMC it is the size of the top level.
+SIZE_FACTORS = {"bsgd": 1, "jackknife": 1 / 4, "mlmc": 2, "stratified-bsgd": 1 / 4, "stratified-jackknife": 1 / 8}
+MLMC_BASE = 8
+TIMED_RUNS = 5
 
-PROBLEM = jaxcso.CSOProblem(
-    sample_outer=lambda key: jax.random.normal(key, MEAN_RETURN.shape),
-    sample_inner=lambda key, xi: INNER_DEVIATION * jax.random.normal(key, MEAN_RETURN.shape),
-    inner=lambda x, xi, eta: -x @ (MEAN_RETURN + xi + eta),
-    outer=lambda x, xi, loss: jnp.exp(loss),
-)
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    problem: jaxcso.CSOProblem
+    start: Callable[[jax.Array], Any]
+    score: Callable[[Any], harness.Run]  # "gap" is reported, and "validation" tunes
+    middle_m: int  # of BSGD at a million draws
+    rates: tuple[float, ...] = (0.01, 0.03, 0.1)
+    steps: int = 2000  # about; every method's batches are sized to it
+    is_network: bool = False
+    overshoots: bool = False  # the bias does, so a run that stops short of its limit gains by luck
+    stratified_factor: int = 1  # on m, where strata remove less of the bias
+
+
+def with_exact_gap(problem: jaxcso.CSOProblem, start: Any, gap: Callable[[Any], Any], **settings: Any) -> Task:
+    return Task(problem, lambda key: start, lambda x: dict.fromkeys(("gap", "validation"), float(gap(x))), **settings)
+
+
+@functools.cache
+def task(name: str) -> Task:
+    if name == "sine-maml":  # F* is unknown, so the loss stands for the gap
+
+        def losses(params: sine_maml.Params) -> harness.Run:
+            test, validation = (sine_maml.meta_loss(params, sine_maml.TASK_SEEDS[of]) for of in ("test", "validation"))
+            return {"gap": float(test), "validation": float(validation)}
+
+        return Task(sine_maml.maml(), sine_maml.initial_params, losses, 16, (0.003, 0.01, 0.03), 10_000, True)
+    if name == "logistic":
+        return with_exact_gap(
+            invariant_logistic.build_problem(10.0),
+            np.zeros(invariant_logistic.DIMENSION, np.float32),
+            lambda x: invariant_logistic.score({"x": x})["gap"],
+            middle_m=128,
+            rates=(0.03, 0.1, 0.3),
+        )
+    known = recommendation.TASKS[name]()
+    if name == "log-mean-exp":
+        return with_exact_gap(known.problem, known.start, known.gap, middle_m=128, overshoots=True, stratified_factor=2)
+    return with_exact_gap(known.problem, known.start, known.gap, middle_m=64)
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings(harness.Settings):
-    methods: tuple[str, ...] = harness.option(tuple(LABELS), "estimators")
-    inner_samples: tuple[int, ...] = harness.option(
-        (64, 128, 256, 512), "BSGD's m, and MLMC's top level; the jackknife gets an eighth", quick=(128,), swept=True
+    problems: tuple[str, ...] = harness.option(
+        ("utility", "log-mean-exp", "cvar", "logistic", "sine-maml"), "problems", quick=("utility",), swept=True
     )
-    budgets: tuple[int, ...] = harness.option((10**6, 10**7), "draws", quick=(10**5, 10**6), swept=True)
-    seeds: int = harness.option(10, "runs of each configuration", quick=5)
+    methods: tuple[str, ...] = harness.option(tuple(LABELS), "estimators", quick=("bsgd", CHALLENGER))
+    budget: int = harness.option(10**6, "draws in a run", swept=True)
+    in_depth: tuple[str, ...] = harness.option(
+        ("utility", "log-mean-exp"),
+        "problems that also get MLMC, and BSGD against the stratified jackknife at --long-budget and in its time",
+        swept=True,
+    )
+    long_budget: int = harness.option(10**7, "draws in a long run", quick=10**6, swept=True)
+    seeds: int = harness.option(16, "runs of each configuration; a network gets a quarter", quick=4)
+    tuning_seeds: int = harness.option(3, "runs of each candidate; a network gets one", quick=1, swept=True)
 
     def __post_init__(self) -> None:
-        if any(m < 16 or m & (m - 1) for m in self.inner_samples):
-            raise ValueError("--inner-samples must be powers of two from 16 up, so that each method can halve them")
-        if min(self.budgets) < (least := 2000 + 10 * max(self.inner_samples)):
-            raise ValueError(f"--budgets must pay for a few steps; pass {least} or more")
+        if min(self.budget, self.long_budget) < 10**5:
+            raise ValueError("--budget and --long-budget must pay for many steps of the largest m; pass 1e5 or more")
+        known = {*recommendation.TASKS, "logistic", "sine-maml"}
+        if not known >= {*self.problems, *self.in_depth}:
+            raise ValueError(f"--problems and --in-depth take names from {', '.join(sorted(known))}")
 
 
-def gap(x: np.ndarray) -> float:
-    """F(x) - F*, written so that nothing cancels near the solution."""
-    return float(np.exp(-MEAN_RETURN @ MEAN_RETURN / 2) * np.expm1(np.sum((x - MEAN_RETURN) ** 2) / 2))
+def sizes(cell: harness.Cell) -> list[int]:
+    """BSGD's best grows like the cube root of the budget. On a network, whose runs are long, only BSGD tries three."""
+    own, method = task(cell["problem"]), cell["method"]
+    if own.is_network and method != "bsgd":
+        return [own.middle_m]
+    growth = 2 ** round(math.log2(cell["budget"] / 1e6) / 3) * (own.stratified_factor if "stratified" in method else 1)
+    middle = max(int(own.middle_m * growth * SIZE_FACTORS[method]), 4 * MLMC_BASE if method == "mlmc" else 4)
+    return [middle // 2, middle, 2 * middle]
 
 
-def sizes(settings: Settings, method: str) -> list[int]:
-    """As many for each method. The jackknife's bias falls faster, so its best m is smaller."""
-    return [m // 8 if method == "jackknife" else m for m in sorted(settings.inner_samples)]
-
-
-def build_estimator(method: str, m: int) -> jaxcso.Estimator:
+def build_estimator(own: Task, method: str, m: int, budget: int) -> jaxcso.Estimator:
+    options: dict[str, Any] = {"inner_samples": m, "stratified": method.startswith("stratified-")}
     if method == "mlmc":
-        levels = (m // MLMC_BASE).bit_length() - 1
-        return jaxcso.mlmc(PROBLEM, inner_samples=MLMC_BASE, levels=levels, outer_samples=MLMC_POINTS)
-    return getattr(jaxcso, method)(PROBLEM, inner_samples=m)
+        options |= {"inner_samples": MLMC_BASE, "levels": (m // MLMC_BASE).bit_length() - 1, "decay": 1.5}
+    options = recommendation.with_batch(options, budget * recommendation.STEPS // own.steps)
+    return getattr(jaxcso, method.removeprefix("stratified-"))(own.problem, **options)
 
 
 def score(output: dict[str, Any]) -> harness.Run:
-    return {"gap": gap(output["x"].astype(float)), "samples": output["samples"]}
+    ((problem, x),) = output.items()
+    return task(problem).score(x)
 
 
-@harness.vectorised("scale", score=score, lanes=1)
-def trial(settings: Settings, seed: jax.Array, *, method: str, m: int, budget: int, scale: jax.Array) -> dict[str, Any]:
-    estimator = build_estimator(method, m)
-    assert estimator.mean_samples is not None
-    steps = int(budget // estimator.mean_samples(np.arange(1)))
-    optimizer, x0 = optax.sgd(scale / np.sqrt(steps)), jnp.zeros(MEAN_RETURN.shape)
-    # Weights that grow like t forget the start much sooner than equal ones.
-    result = jaxcso.run(
-        estimator, optimizer, x0, key=jax.random.key(seed), steps=steps, output="average", weights=lambda t: t + 1.0
-    )
-    return {"x": jnp.where(result.diverged_at < 0, result.params, jnp.nan), "samples": result.history["samples"][-1]}
+@harness.vectorised("rate", score=score, lanes=1)
+def trial(settings: Settings, seed: jax.Array, *, problem: str, method: str, m: int, budget: int, rate: Any) -> Any:
+    with jax.ensure_compile_time_eval():
+        own = task(problem)
+    estimator, (start_key, key) = build_estimator(own, method, m, budget), jax.random.split(jax.random.key(seed))
+    if own.is_network:  # the best recipe of the sine-maml experiment
+        assert estimator.mean_samples is not None
+        schedule = optax.cosine_decay_schedule(1.0, int(budget // estimator.mean_samples(np.arange(1))))
+        optimizer = optax.chain(optax.clip_by_global_norm(30.0), optax.adam(schedule), optax.scale(rate))
+        result = jaxcso.run(estimator, optimizer, own.start(start_key), key=key, budget=budget)
+    else:
+        result = recommendation.descend(estimator, own.start(start_key), rate, key, budget)
+    return {problem: jax.tree.map(lambda leaf: jnp.where(result.diverged_at < 0, leaf, jnp.nan), result.params)}
+
+
+def tuned(study: harness.Study[Settings], cell: harness.Cell) -> harness.Result:
+    """The method at its best settings for this problem and budget."""
+    own, settings = task(cell["problem"]), study.settings
+    seeds, tuning_seeds = (-(-settings.seeds // 4), 1) if own.is_network else (settings.seeds, settings.tuning_seeds)
+    # The smallest step leaves a little of the start. Only BSGD may cancel its bias with that.
+    cells, candidates = [cell], harness.grid(m=sizes(cell), rate=own.rates[1:] if own.overshoots else own.rates)
+    if cell["method"] == "bsgd":
+        cells, candidates = [cell | {"m": m} for m in sizes(cell)], harness.grid(rate=own.rates)
+    cells = study.tune(trial, cells, candidates, score="validation", seeds=tuning_seeds)
+    return harness.best(study.sweep(trial, cells, seeds=seeds), "gap")
+
+
+def timed(settings: Settings, seed: int, **cell: Any) -> harness.Run:
+    """The median time of a few more runs, made in a row."""
+    runs = [harness.run_together(trial, settings, [seed], [cell])[0] for _ in range(TIMED_RUNS)]
+    return {"seconds": float(np.median([run[harness.time_axis()[0]] for run in runs]))}
+
+
+def seconds(study: harness.Study[Settings], result: harness.Result) -> float:
+    return study.sweep(timed, [result.cell], seeds=1)[0].mean("seconds")
+
+
+def at_equal_time(study: harness.Study[Settings], bsgd: harness.Result, other: harness.Result) -> harness.Result:
+    """The other method, tuned again for the draws that it can make in BSGD's time, rounded down to a tenth."""
+    tenths = max(1, math.floor(10 * seconds(study, bsgd) / seconds(study, other)))
+    same = {name: other.cell[name] for name in ("problem", "method")}
+    return tuned(study, same | {"budget": tenths * other.cell["budget"] // 10})
+
+
+def mean_and_error(result: harness.Result) -> tuple[float, float]:
+    """Of the seeds that did not diverge."""
+    gaps = np.ma.masked_invalid(result.final("gap")).compressed()
+    if not gaps.size:
+        return math.nan, math.nan
+    return float(gaps.mean()), float(gaps.std() / np.sqrt(max(1, len(gaps) - 1)))
+
+
+def row(result: harness.Result, baseline: harness.Result | None) -> dict[str, Any]:
+    cell, (gap, error) = result.cell, mean_and_error(result)
+    entries = {"problem": cell["problem"], "draws": f"{cell['budget']:,}", "method": LABELS[cell["method"]]}
+    entries |= {"m": cell["m"], "rate": cell["rate"], "gap": f"{gap:.2e} ± {error:.1e}"}
+    if diverged := np.sum(~np.isfinite(result.final("gap"))):
+        entries["gap"] += f" ({diverged} diverged)"
+    elif baseline is not None and baseline is not result:
+        other, other_error = mean_and_error(baseline)
+        ratio_error = other / gap * math.hypot(error / gap, other_error / other)
+        entries["BSGD's gap over it"] = f"{other / gap:.3g} ± {ratio_error:.2g}"
+    return entries
 
 
 def figure(results: list[harness.Result], settings: Settings) -> Figure:
-    """The gap against m at the largest budget, then at each budget's best m against draws and time."""
-    figure, (row,) = harness.panels(1, 3)
-    budgets, (seconds, seconds_label) = sorted(settings.budgets), harness.time_axis()
-    for panel, label in zip(row, [f"m, at {budgets[-1]:,} draws", "draws, at the best m", seconds_label], strict=True):
-        panel.set(xscale="log", yscale="log", xlabel=label, ylabel="F(x) - F*")
-    span = np.geomspace(min(settings.inner_samples) / 8, max(settings.inner_samples))
-    limits = [gap(MEAN_RETURN / (1 + INNER_DEVIATION**2 / m)) for m in span]
-    row[0].plot(span, limits, color="black", linestyle=":", label="BSGD's exact limit")
-    for index, method in enumerate(settings.methods):
-        own = harness.select(results, method=method)
-        last = harness.select(own, budget=budgets[-1])
-        best = [harness.best(harness.select(own, budget=budget), "gap") for budget in budgets]
-        style = {"color": harness.colour(index), "marker": "o", "label": LABELS[method]}
-        harness.draw_band(row[0], sizes(settings, method), harness.across(last, "gap"), **style)
-        harness.draw_band(row[1], budgets, harness.across(best, "gap"), **style)
-        harness.draw_band(row[2], harness.across(best, seconds), harness.across(best, "gap"), **style)
-    harness.legend(figure, row[0])
+    figure, axes = harness.panels(-(-len(settings.problems) // 3), min(3, len(settings.problems)))
+    for panel, problem in zip(np.ravel(axes), settings.problems, strict=False):
+        panel.set(yscale="log", title=f"{problem}, {settings.budget:,} draws", xticks=[], xlim=(-1, len(LABELS)))
+        panel.set_ylabel("test loss, by seed" if task(problem).is_network else "F(x) - F*, by seed")
+        for result in harness.select(results, problem=problem, budget=settings.budget):
+            index, gaps = list(LABELS).index(result.cell["method"]), result.final("gap")
+            places = index + np.linspace(-0.25, 0.25, len(gaps))
+            panel.plot(places, gaps, ".", color=harness.colour(index), label=LABELS[result.cell["method"]])
+            panel.hlines(mean_and_error(result)[0], index - 0.35, index + 0.35, color=harness.colour(index))
+    for panel in np.ravel(axes)[len(settings.problems) :]:
+        panel.set_axis_off()
+    harness.legend(figure, axes[0, 0])
     return figure
+
+
+def at_equal_draws(study: harness.Study[Settings], problem: str, budget: int) -> dict[str, harness.Result]:
+    settings = study.settings
+    methods = [name for name in settings.methods if name != "mlmc" or problem in settings.in_depth]
+    methods = [name for name in methods if budget == settings.budget or name in ("bsgd", CHALLENGER)]
+    return {name: tuned(study, {"problem": problem, "method": name, "budget": budget}) for name in methods}
 
 
 def main(argv: list[str]) -> None:
     study = harness.Study("debiasing", Settings, argv, description=__doc__)
-    settings = study.settings
-    lines: list[harness.Cell] = [
-        {"method": method, "m": m} for method in settings.methods for m in sizes(settings, method)
-    ]
-    cells = [line | {"budget": budget} for line in lines for budget in settings.budgets]
-    results = study.sweep(trial, study.tune(trial, cells, harness.grid(scale=SCALES), score="gap"))
-    rows = [
-        {"method": LABELS[line["method"]], "m": line["m"]}
-        | {f"{r.cell['budget']:,} draws": r.summary("gap", ".1e") for r in harness.select(results, **line)}
-        for line in lines
-    ]
-    study.table("F(x) - F* over seeds", rows)
-
-    rows = []
-    for budget in settings.budgets:
-        best = {
-            name: harness.best(harness.select(results, budget=budget, method=name), "gap") for name in settings.methods
-        }
-        for method, result in best.items():
-            row = {"draws": f"{budget:,}", "method": LABELS[method], "m": result.cell["m"], "gap": result.mean("gap")}
-            ratio = {"BSGD's gap over it": best["bsgd"].mean("gap") / result.mean("gap")} if "bsgd" in best else {}
-            rows.append(row | ratio | {"seconds": result.mean(harness.time_axis()[0])})
-    study.table("Each method at its best m", rows)
+    results: list[harness.Result] = []
+    settings, draw_rows, time_rows = study.settings, [], []
+    for problem in settings.problems:
+        for budget in sorted({settings.budget, settings.long_budget if problem in settings.in_depth else 0} - {0}):
+            best = at_equal_draws(study, problem, budget)
+            results += best.values()
+            draw_rows += [row(result, best.get("bsgd")) for result in best.values()]
+            if problem in settings.in_depth and budget == settings.long_budget and {"bsgd", CHALLENGER} <= best.keys():
+                pair = best["bsgd"], at_equal_time(study, best["bsgd"], best[CHALLENGER])
+                time_rows += [row(result, pair[0]) | {"seconds": seconds(study, result)} for result in pair]
+    study.table("At equal draws: mean ± standard error over seeds", draw_rows)
+    if time_rows:
+        study.table("At equal time", time_rows)
     study.plot(figure(results, settings))
     study.finish()

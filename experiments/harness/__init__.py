@@ -40,7 +40,7 @@ from experiments.harness.plots import colour, draw_band, legend, panels, progres
 from experiments.harness.results import Cell, Result, Run, across, best, grid, select
 from experiments.harness.study import Study
 from experiments.harness.training import train
-from experiments.harness.vectorising import vectorised
+from experiments.harness.vectorising import run_together, vectorised
 
 __all__ = [
     "Cell",
@@ -59,6 +59,7 @@ __all__ = [
     "option",
     "panels",
     "progress_figure",
+    "run_together",
     "select",
     "time_axis",
     "train",

@@ -9,7 +9,15 @@ import optax
 import pytest
 
 import jaxcso
-from experiments import black_box, debiasing, invariant_logistic, rates, shallow_representation, sine_maml
+from experiments import (
+    black_box,
+    debiasing,
+    invariant_logistic,
+    pharmacokinetic_design,
+    rates,
+    shallow_representation,
+    sine_maml,
+)
 
 
 @pytest.fixture
@@ -41,13 +49,26 @@ def test_saa_with_little_noise_reaches_the_least_logistic_objective(report):
     assert [0 < run["gap"] < 1e-3 for run in results["results"][0]["runs"]] == [True, True]
 
 
-def test_bsgd_stops_at_its_exact_limit_in_the_debiasing_problem(report):
-    mu = debiasing.MEAN_RETURN
+def test_bsgd_stops_at_its_exact_limit_in_the_debiasing_problem(report, monkeypatch):
+    mu = np.linspace(0.1, 0.3, 5)
     limit = mu / (1 + 4 / 16)
     exact = np.exp(limit @ limit / 2 - mu @ limit) - np.exp(-mu @ mu / 2)
-    assert debiasing.gap(limit) == pytest.approx(exact)
-    (result,) = report(debiasing, "--methods bsgd --inner-samples 16 --budgets 4e5 --seeds 6")["results"]
+    monkeypatch.setattr(debiasing, "sizes", lambda cell: [16])
+    options = "--problems utility --methods bsgd --budget 4e5 --long-budget 4e5 --seeds 6 --tuning-seeds 1"
+    (result,) = report(debiasing, options)["results"]
     assert_mean([run["gap"] for run in result["runs"]], exact)
+
+
+@pytest.mark.slow
+def test_the_laplace_proposal_has_the_density_it_states_and_the_evidence_of_the_prior():
+    model, times = pharmacokinetic_design, pharmacokinetic_design.START
+    keys = jax.random.split(jax.random.key(0), 400_000)
+    outcome = model.sample_outcome(keys[0], times, model.sample_prior(keys[1]))
+    likelihood = jax.jit(jax.vmap(lambda theta: jax.numpy.exp(model.log_likelihood(times, theta, outcome) + 15)))
+    draws, densities = jax.jit(jax.vmap(lambda key: model.laplace_proposal(key, times, None, outcome)))(keys)
+    np.testing.assert_allclose(model.laplace_log_density(times, draws[0], outcome), densities[0], rtol=1e-4)
+    weighted = likelihood(draws) * np.exp(jax.vmap(model.log_prior)(draws) - densities)
+    assert_mean(np.asarray(likelihood(jax.vmap(model.sample_prior)(keys)) / weighted.mean()), 1)
 
 
 def test_the_measured_jackknife_bias_is_the_exact_one():
@@ -99,7 +120,8 @@ def test_sine_maml_keeps_to_its_budget_and_scores_a_silent_network_exactly(repor
     [
         (sine_maml, "--budget 100"),
         (invariant_logistic, "--budgets 1000"),
-        (debiasing, "--inner-samples 48"),
+        (debiasing, "--budget 1000"),
+        (pharmacokinetic_design, "--budgets 100"),
         (rates, "--inner-samples 3 5"),
         (rates, "--budgets 1e5"),
     ],
