@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree
 
+_GRADIENT = "jaxcso inner gradient"
 _TRUE_DERIVATIVES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (jax, optax))
 
 
@@ -56,9 +58,15 @@ def mixed_value_and_grad(objective: Callable[[Tree], jax.Array]) -> Callable[[Tr
 
         function = jax.custom_vjp(lambda y, constants: jax.value_and_grad(traced)(y, constants))
         function.defvjp(forward, backward, symbolic_zeros=True)
-        return function(y, traced.constants)
+        return jax.tree.map(lambda leaf: checkpoint_name(leaf, _GRADIENT), function(y, traced.constants))
 
     return value_and_grad
+
+
+def keeping_only_gradients(step: Callable[[Tree, jax.Array], Tree]) -> Callable[[Tree, jax.Array], Tree]:
+    """Reverse mode then stores a step's input and its `mixed_value_and_grad`, and recomputes the cheap remainder."""
+    policy = jax.checkpoint_policies.save_only_these_names(_GRADIENT)
+    return jax.checkpoint(lambda iterate, index: step(iterate, index), prevent_cse=False, policy=policy)
 
 
 def binomial_loop(step: Callable[[Tree, jax.Array], Tree], start: Tree, first: int, stop: int, *, slots: int) -> Tree:

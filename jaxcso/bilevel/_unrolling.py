@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.reversing import allows_mixed_mode, binomial_loop, mixed_value_and_grad
+from jaxcso._backend.reversing import allows_mixed_mode, binomial_loop, keeping_only_gradients, mixed_value_and_grad
 from jaxcso._backend.tracing import Traced, without_derivative
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree, is_float
@@ -62,8 +62,7 @@ class Unrolling:
         if self.first_order:
             step = dataclasses.replace(descent, differentiate=_constant_gradient).step
         elif not self.forward and self._mixed_mode_pays(InnerProblem(oracle.losses, point), batches, iterate.y):
-            mixed = dataclasses.replace(descent, differentiate=mixed_value_and_grad)
-            step = jax.checkpoint(lambda iterate, index: mixed.step(iterate, index), prevent_cse=False)
+            step = keeping_only_gradients(dataclasses.replace(descent, differentiate=mixed_value_and_grad).step)
         loop: Callable[..., Any] = _in_segments if self.checkpoint else advance
         if self.max_states is not None:
             loop = functools.partial(binomial_loop, slots=self.max_states)

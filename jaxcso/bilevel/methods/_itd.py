@@ -33,9 +33,9 @@ def itd(
     It follows x into the start, the inner optimizer and the prox too, and is right with a projection or frozen parts.
     Through Adam, set ``eps_root``.
 
-    Reverse mode stores something of every step. For a model whose activations dwarf its parameters that is only y and
-    the optimizer's state, since second derivatives are then taken in forward mode. A model with a ``custom_vjp`` or a
-    ``custom_jvp`` of its own stays in plain reverse mode, and stores its activations.
+    Reverse mode stores something of every step. For a model whose activations dwarf its parameters that is only y, its
+    gradient and the optimizer's state, since second derivatives are then taken in forward mode. A model with a
+    ``custom_vjp`` or ``custom_jvp`` of its own stays in plain reverse mode, and stores its activations.
 
     Args:
         problem: The problem.
