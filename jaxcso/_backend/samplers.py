@@ -19,6 +19,7 @@ from jaxcso._core import checks
 from jaxcso._core.partition import Tree, is_array, is_key, is_traced
 
 _Arguments = ParamSpec("_Arguments")
+_MARK = "_jaxcso_deterministic"
 
 # Set by a call, not kept as an attribute, so that it is seen through any function that wraps the sampler.
 _constant_is_meant = contextvars.ContextVar("constant_is_meant", default=False)
@@ -30,6 +31,9 @@ def deterministic(sampler: Callable[_Arguments, Tree]) -> Callable[_Arguments, T
     A sampler is traced, not called at each step. So NumPy's generator or ``next(loader)`` inside one gives the same
     draw for ever, and an estimator's ``init`` warns of any sampler whose result comes neither from its key nor
     from a traced value, such as an item of ``run(..., data=loader)``.
+
+    A bilevel problem whose samplers are all marked counts as deterministic, so a line search can minimise it. That is
+    the way to hand a task's data to a :class:`BlackBox`.
 
     Args:
         sampler: Any sampler of a problem, or of a builder in :mod:`jaxcso.problems`. Apply this outside ``jax.jit``.
@@ -51,7 +55,13 @@ def deterministic(sampler: Callable[_Arguments, Tree]) -> Callable[_Arguments, T
         _constant_is_meant.set(True)
         return sampler(*arguments, **options)
 
+    marked.__dict__[_MARK] = True
     return marked
+
+
+def draws_at_random(sampler: Any) -> bool:
+    """Whether a sampler is given, and is not marked as deterministic."""
+    return sampler is not None and not getattr(sampler, _MARK, False)
 
 
 def warn_if_key_is_ignored(name: str, sample: Callable[[chex.PRNGKey], Tree] | None) -> bool:

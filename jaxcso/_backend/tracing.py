@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 
 from jaxcso._core import trees
-from jaxcso._core.partition import Tree
+from jaxcso._core.partition import Tree, is_key, is_traced
 
 _CALLS = ("jit", "pjit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
@@ -133,3 +134,24 @@ def without_derivative(function: Callable[[Tree], Tree], argument: Tree) -> Tree
     """function(argument) as a constant, also in what it closes over. So it may hold a host call or a while loop."""
     traced = Traced(function, argument)
     return traced(*jax.lax.stop_gradient((argument, traced.constants)))
+
+
+def evaluate_with_ones(function: Callable[[Tree], Tree], like: Tree) -> Tree:
+    """Runs a small probe now, even under jit, with ones for its argument and for any traced value that it closes over.
+
+    The result is None if the probe cannot be run so.
+    """
+
+    def ones(leaf: Any) -> np.ndarray:
+        return np.broadcast_to(np.ones((), leaf.dtype), leaf.shape)
+
+    argument = jax.tree.map(ones, like)
+    try:
+        traced = Traced(function, argument)
+    except (TypeError, ValueError):  # it needs other shapes
+        return None
+    if traced.calls_host() or any(is_traced(constant) and is_key(constant) for constant in traced.constants):
+        return None
+    constants = [ones(constant) if is_traced(constant) else constant for constant in traced.constants]
+    with jax.core.eval_context(), jax.transfer_guard("allow"):
+        return jax.device_get(jax.jit(traced)(argument, constants))

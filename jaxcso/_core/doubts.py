@@ -13,10 +13,10 @@ MESSAGES: dict[str, str] = {
     ),
     "inner_solution": (
         "The inner residual stayed large, so y does not solve the inner problem, and this method's gradients assume "
-        "that it does. Likely causes: too few inner steps or a poor inner rate; under a warm start, x moving too fast; "
-        "an inner optimizer that freezes, clamps, shrinks or decays y; or a solver of your own whose objective is not "
-        "inner_loss. Solve further, put smooth penalties in inner_loss and the others in inner_prox, or use itd, which "
-        'needs no stationary y. See result.history["inner_residual"].'
+        "that it does. With a solver of your own whose objective is not inner_loss, compare how the two scale the loss "
+        "and the penalty. With a loop, raise its steps or mend its rate; under a warm start, move x more slowly; and "
+        "if its optimizer freezes, clamps, shrinks or decays y, state that in inner_loss or inner_prox, or use itd, "
+        'which needs no stationary y. See result.history["inner_residual"].'
     ),
     "kink": (
         "inner_loss is not smooth at y = 0, as with an L1 or group penalty, and the inner residual did not vanish. "

@@ -53,7 +53,7 @@ def argmin(
 
     Forward, reverse and higher derivatives all work, in x and in whatever the problem's functions close over, under
     ``jit`` and ``vmap``. Each costs a linear solve, and none passes through the solver. Inside another problem's inner
-    loss, it gives three levels. ``outer_loss`` is not used.
+    loss, it gives three levels. ``outer_loss`` is not used, and may be ``None``.
 
     **A derivative that cannot be trusted is NaN**: when the inner or the linear solve ends above its tolerance, or CG
     meets non-positive curvature. y itself is returned as it stands, with a warning outside ``jit``. Without tolerances

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import types
-from typing import Any, TypeAlias
+from typing import Any
 
 import chex
 import jax
@@ -16,7 +16,13 @@ from jaxcso._core import checks
 from jaxcso.bilevel._indexed import Indexed
 from jaxcso.bilevel._problem import Batch, BilevelProblem
 
-NamedBatches: TypeAlias = types.SimpleNamespace
+
+class NamedBatches(types.SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"This step's batches are {', '.join(vars(self))}, and none is called {name}. "
+            f'Ask for it with batches={{"{name}": Batches("inner")}}, or "outer".'
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxcso._backend.building import build_estimator
+from jaxcso._backend.samplers import draws_at_random
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import Doubts, Estimate, Estimator, Info, merge_extras
@@ -93,6 +94,8 @@ def build_method(
         deterministic: Whether, without samplers, the estimate is the gradient of the reported value.
         handles_prox: Whether the method is right with an `inner_prox`.
     """
+    if problem.outer_loss is None:
+        raise ValueError(f"problem.outer_loss is None, and {name} minimises it. Give it one; only argmin needs none.")
     if not handles_prox:
         _guards.refuse_prox(name, problem)
     first = {"inner": Batches("inner")} if solver is None else {"solve": solver_batches(solver)}
@@ -203,7 +206,8 @@ def build_method(
         apply=apply,
         samples=samples,
         stateful=stateful or warm_start,
-        deterministic=deterministic and samples == 0 and problem.sample_init is None,
+        deterministic=deterministic
+        and not any(map(draws_at_random, (problem.sample_inner, problem.sample_outer, problem.sample_init))),
         review=None if assumes is None else review,
     )
     return BilevelEstimator(**vars(estimator), _solver=solver)

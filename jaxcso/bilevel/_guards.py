@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import optax
 
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.samplers import warn_if_key_is_ignored
-from jaxcso._backend.tracing import Traced
+from jaxcso._backend.samplers import draws_at_random, warn_if_key_is_ignored
+from jaxcso._backend.tracing import Traced, evaluate_with_ones
 from jaxcso._core import trees
 from jaxcso._core.optimizers import LINE_SEARCHES
 from jaxcso._core.partition import Tree, is_traced
 from jaxcso.bilevel._batches import NamedBatches, by_key_alone
+from jaxcso.bilevel._inner_problem import generic_like
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._optimizer_probes import OptimizerProbe
 from jaxcso.bilevel._oracle import BilevelOracle
@@ -72,10 +73,11 @@ def refuse_prox(method: str, problem: BilevelProblem) -> None:
 
 
 def sees_the_active_set(now: Situation) -> None:
-    if now.losses.problem.inner_prox is not None and now.losses.problem.sample_inner is not None:
+    if now.losses.problem.inner_prox is not None and draws_at_random(now.losses.problem.sample_inner):
         _warn(
             f"{now.method} reads which entries inner_prox holds still from the inner gradient of one batch, and noise "
-            "there frees the wrong ones. Drop sample_inner, give aid product_batches that cover the data, or use itd."
+            "there frees the wrong ones. Drop sample_inner, give aid product_batches that cover the data, or use itd. "
+            "If the batch is all the data, wrap the sampler in jaxcso.deterministic."
         )
 
 
@@ -159,6 +161,11 @@ def warn_of_solver(solver: InnerSolver | None, losses: Losses, x: X, y: Y) -> No
     warn_if_key_is_ignored("sample_inner", by_key_alone(losses.problem.sample_inner))
     if (sample_init := losses.problem.sample_init) is not None:
         warn_if_key_is_ignored("sample_init", lambda key: sample_init(key, losses.x_skeleton.fill(trees.zeros(x))))
+    if losses.problem.inner_prox is not None and _prox_lacks_its_step(losses, x, y):
+        _warn(
+            "inner_prox does not use step, and is no projection, since applying it twice moves y further. The penalty "
+            "then changes with the solver's step size. Multiply its weight by step: jaxcso.prox.l1(y, step * weight)."
+        )
     if not isinstance(solver, InnerLoop):
         return
     optimizer = OptimizerProbe(solver, losses, x, y)
@@ -246,6 +253,19 @@ def resolves_step(name: str, value: Any, step: Any, tree: Tree, remedy: Callable
             f"{name} is {value}, and this dtype cannot resolve so small a difference. "
             f"{remedy(least)}, or use float64 for x and y."
         )
+
+
+def _prox_lacks_its_step(losses: Losses, x: X, y: Y) -> bool:
+    def moves_again(x: X) -> jax.Array:
+        def at_size(size: jax.Array) -> jax.Array:
+            once = losses.prox(x, trees.scale(size, trees.widen(generic_like(y))), jnp.ones(()))
+            change = trees.largest(optax.tree.sub(losses.prox(x, once, jnp.ones(())), once))
+            return change > 1e-3 * jnp.maximum(size, trees.largest(once))
+
+        return jax.lax.map(at_size, jnp.logspace(-3, 3, 7, dtype=jnp.float32)).any()
+
+    uses_step = _leaves_used(lambda step: losses.prox(x, y, step), jnp.ones(()))
+    return not uses_step and bool(evaluate_with_ones(moves_again, x))
 
 
 def _refuse_rounding(now: Situation, name: str, function: Callable[[X, Y], Any]) -> None:

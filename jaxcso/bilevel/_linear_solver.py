@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import chex
 import jax
-import jax.numpy as jnp
 
 from jaxcso._core import checks, trees
 from jaxcso.bilevel._inner_problem import Solution
@@ -67,7 +66,7 @@ class LinearSolver:
         """`count` is the outer step, for a schedule."""
         assert solution.problem is not None
         losses, precondition = solution.problem.losses, self._precondition(solution)
-        goal = None if self.tolerance is None else self.tolerance * trees.norm(system.f_y)
+        goal = None if self.tolerance is None else system.goal(self.tolerance)
         if self.step_size_at is not None:
             assert self.steps is not None
             a = self.step_size_at(count)
@@ -82,9 +81,7 @@ class LinearSolver:
             residual = system.residual(v, H)
             return LinearSolution(v, residual, None if self.tolerance is None else ~(residual <= self.tolerance), {})
         assert self.steps is not None
-        # With a prox, b can be nothing but the rounding of f_y.
-        floor = 0.0 if system.prox is None else trees.epsilon(system.b) * trees.norm(system.f_y)
-        least = floor if goal is None else jnp.maximum(goal, floor)
+        least = system.goal(0.0) if goal is None else goal
         solved = conjugate_gradient(H, system.b, self.steps, start, goal=least, precondition=precondition)
         capped, extras = None if goal is None else solved.short_of_goal, {"negative_curvature": solved.indefinite}
         return LinearSolution(solved.v, system.residual(solved.v, H), capped, extras)

@@ -81,10 +81,19 @@ class LinearSystem:
     def smooth_hessian(self, v: Y) -> Y:
         return Hessian(self._cross_term, self._damping, None)(v)
 
+    def goal(self, tolerance: chex.Numeric) -> jax.Array:
+        """The norm of the residual at which to stop. With a prox, b can be nothing but the rounding of f_y."""
+        rounding = 0.0 if self.prox is None else trees.epsilon(self.b) * trees.norm(self.f_y)
+        return jnp.maximum(tolerance * trees.norm(self.b), rounding)
+
+    def _size(self) -> jax.Array:
+        size = trees.norm(self.b)
+        return size if self.prox is None else jnp.maximum(size, trees.epsilon(self.b) ** 0.5 * trees.norm(self.f_y))
+
     def residual(self, v: Y, hessian: "Hessian | None" = None) -> jax.Array:
-        """|Hv - b|/|f_y|, by default on the batch of the cross term; or the error of a differenced Jv, if larger."""
+        """|Hv - b|/|b|, by default on the batch of the cross term; or the error of a differenced Jv, if larger."""
         hessian = hessian or Hessian(self._cross_term, self._damping, self.prox)
-        residual = trees.norm(sub(hessian.with_other_step(v), self.b)) / trees.nonzero(trees.norm(self.f_y))
+        residual = trees.norm(sub(hessian.with_other_step(v), self.b)) / trees.nonzero(self._size())
         error = self._cross_term.cross_term_error(v)
         return residual if error is None else jnp.maximum(residual, error)
 

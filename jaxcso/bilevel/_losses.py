@@ -58,6 +58,7 @@ class Losses:
         return self.inner_from_features(self.features(x, batch), y, batch)
 
     def outer(self, x: X, y: Y, batch: Batch) -> tuple[jax.Array, dict[str, Any]]:
+        assert self.problem.outer_loss is not None
         result = self.problem.outer_loss(self.x_skeleton.fill(x), self.y_skeleton.fill(y), batch)
         return checks.scalar_and_extras("outer_loss", result, self.problem.has_aux)
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxcso._backend.tracing import Traced
+from jaxcso._backend.tracing import Traced, evaluate_with_ones
 from jaxcso._core import trees
 from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains, updates_of
-from jaxcso._core.partition import is_array, is_float, is_key, is_traced
+from jaxcso._core.partition import is_array, is_float
 from jaxcso._core.trees import scale
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import X, Y
@@ -146,21 +146,8 @@ class OptimizerProbe:
         return jax.tree.map(lambda _: jnp.array(entries, jnp.float32), self.y)
 
     def _evaluate(self, test: Callable[[optax.GradientTransformation], Any]) -> Any:
-        """Runs a test now, even under jit, with ones for x and for any traced value."""
-
-        def ones(leaf: Any) -> np.ndarray:
-            return np.broadcast_to(np.ones((), leaf.dtype), leaf.shape)
-
-        x = jax.tree.map(ones, self.x) if callable(self.solver.optimizer) else None
-        try:
-            traced = Traced(lambda x: test(inner_optimizer(self.solver, self.losses, x)), x)
-        except (TypeError, ValueError):  # the optimizer needs y's own shapes
-            return None
-        if any(is_traced(constant) and is_key(constant) for constant in traced.constants):
-            return None
-        constants = [ones(constant) if is_traced(constant) else constant for constant in traced.constants]
-        with jax.core.eval_context(), jax.transfer_guard("allow"):
-            return jax.device_get(jax.jit(traced)(x, constants))
+        x = self.x if callable(self.solver.optimizer) else None
+        return evaluate_with_ones(lambda x: test(inner_optimizer(self.solver, self.losses, x)), x)
 
 
 def _is_schedule(state: Any) -> bool:

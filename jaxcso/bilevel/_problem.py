@@ -27,7 +27,7 @@ class BilevelProblem:
     Attributes:
         inner_loss: ``inner_loss(x, y, batch) -> scalar``. With a :class:`Solver` or a :class:`BlackBox`, methods that
             take no derivative of it accept ``None``.
-        outer_loss: ``outer_loss(x, y, batch) -> scalar``.
+        outer_loss: ``outer_loss(x, y, batch) -> scalar``. :func:`argmin` and :func:`solve_inner` accept ``None``.
         inner_init: ``inner_init(x) -> y0``, or ``None`` with ``sample_init``.
         sample_inner: ``sample_inner(key) -> batch``, or an :class:`Indexed` such as :func:`epochs`. Without it, the
             batch is ``None``.
@@ -54,7 +54,7 @@ class BilevelProblem:
     """
 
     inner_loss: Callable[[X, Y, Batch], Any] | None
-    outer_loss: Callable[[X, Y, Batch], Any]
+    outer_loss: Callable[[X, Y, Batch], Any] | None
     inner_init: Callable[[X], Y] | None = None
     _: dataclasses.KW_ONLY
     sample_inner: Callable[[chex.PRNGKey], Batch] | Indexed | None = None
@@ -66,7 +66,7 @@ class BilevelProblem:
 
     def __post_init__(self) -> None:
         checks.function("inner_loss", self.inner_loss, "x", "y", "batch", optional=True)
-        checks.function("outer_loss", self.outer_loss, "x", "y", "batch")
+        checks.function("outer_loss", self.outer_loss, "x", "y", "batch", optional=True)
         checks.function("inner_init", self.inner_init, "x", optional=self.sample_init is not None)
         checks.function("sample_init", self.sample_init, "key", "x", optional=True)
         if self.inner_init is not None and self.sample_init is not None:

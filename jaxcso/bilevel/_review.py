@@ -128,7 +128,7 @@ class Review:
         lasting = jnp.minimum(residual, last.norm) if is_sampled and y is not None else residual
         has_prox = losses.problem.inner_prox is not None
         # A prox needs the right active set, and a host solver that is not close solves some other problem.
-        share = _UNSOLVED / 10 if has_prox or isinstance(self.solver, BlackBox) else _UNSOLVED
+        share = 2 * _NEGLIGIBLE if isinstance(self.solver, BlackBox) else _UNSOLVED / 10 if has_prox else _UNSOLVED
         unsolved = lasting > share * size + 3 * last.noise
         if y is not None and isinstance(self.solver, InnerLoop):
             unmoved = jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, y, start)))

@@ -117,3 +117,22 @@ def test_chunks_and_a_mesh_add_no_solves(name):
     )
     assert_close(alone, split)
     assert len(calls) == 2 * 2 * solves
+
+
+def test_a_task_reaches_the_solver_as_its_batch_and_not_by_closure():
+    def estimator(hand_over):
+        def on_task(scale):
+            problem = quadratic(
+                inner_loss=lambda x, y, batch: quadratic().inner_loss(scale * x, y, None),
+                inner_prox=lambda x, y, step: y * (step > 0),
+                sample_inner=jaxcso.deterministic(lambda key: scale),
+            )
+            solver = jaxcso.BlackBox(lambda x, y0, batch: np.asarray(batch if hand_over else scale) * x / CURVATURE)
+            return jaxcso.aid(problem, solver, steps=3)
+
+        return jaxcso.over_tasks(on_task, batch=np.array([1.0, 3.0]))
+
+    assert estimator(True).deterministic
+    assert_close(estimate(estimator(True), ONES)[0], 5 * HYPERGRADIENT)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="Hand it over as the batch"):
+        jax.block_until_ready(estimate(estimator(False), ONES))

@@ -86,10 +86,11 @@ def test_other_leaves_dtypes_extras_differences_a_mesh_and_a_checkpoint(tmp_path
         (lambda oracle, batch, x, y, memory: Step(x[0], y), r"gradient of shapes \(\)"),
         (lambda oracle, batch, x, y, memory: Step(x, y, y), r"memory of shapes \(3,\).*None"),
         (lambda oracle, batch, x, y, memory: oracle.solve(x, y, None), "no solver"),
+        (lambda oracle, batch, x, y, memory: batch.hessian, "batches are inner, outer, and none is called hessian"),
     ],
 )
 def test_a_wrong_step_is_named(step, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=message):
         estimate(bilevel_estimator("wrong", quadratic(), step), ONES)
 
 

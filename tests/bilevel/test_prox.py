@@ -249,3 +249,21 @@ def test_steps_lost_in_rounding_leave_a_residual_and_a_cap(tolerance):
     _, state, info = estimate(estimator, np.array([5.0, 7.0, 5.0]))
     assert_close((state.y, info.inner_residual), (ONES, np.hypot(3, 4)))
     assert info.inner_capped == (tolerance and 1)
+
+
+@pytest.mark.parametrize(
+    "forgetful",
+    [lambda x, y, step: prox.l1(y, jnp.exp(x)), lambda x, y, step: prox.group_l2(y, 1e-4 * x[0]), lambda y: y / 2],
+)
+def test_a_penalty_that_forgets_the_step_is_told_from_a_projection(forgetful):
+    with pytest.warns(RuntimeWarning, match="does not use step, and is no projection"):
+        jax.eval_shape(jaxcso.aid(quadratic(inner_prox=forgetful), TIGHT, steps=3).init, ONES)
+
+
+def test_a_linear_tolerance_is_relative_to_the_free_directions(float64):
+    problem = quadratic(outer_loss=None, inner_prox=optax.projections.projection_simplex)
+    gains, inverse = 1 + 1e-4 * np.array([2.0, 1.0, 3.0]), 1 / np.array([1.0, 2.0, 4.0])
+    gradient = jax.jit(jax.grad(lambda x: gains @ jaxcso.argmin(problem, TIGHT, x, steps=20, tolerance=1e-4)))(ONES)
+    np.testing.assert_allclose(gradient, inverse * (gains - gains @ inverse / inverse.sum()), rtol=1e-3)
+    with pytest.raises(ValueError, match="outer_loss is None"):
+        jaxcso.aid(problem, TIGHT, steps=3)

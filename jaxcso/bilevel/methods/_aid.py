@@ -50,8 +50,8 @@ def aid(
             checks Hv and Jv with another step, and shows when it is not.
         damping: Solve with ``H + damping I``.
         warm_start: Whether v starts from the last step's, in place of zero.
-        tolerance: Stop once ``|Hv - f_y|/|f_y|`` is this small, or down to rounding. ``info.linear_capped`` is 1 if the
-            solve ends above it.
+        tolerance: Stop once ``|Hv - f_y|/|f_y|`` is this small, or down to rounding. With a prox, only the free
+            directions count. ``info.linear_capped`` is 1 if the solve ends above it.
         preconditioner: ``preconditioner(v)`` or ``preconditioner(x, y, v)``: the product of v with a symmetric positive
             definite matrix near the inverse of H.
         product_batches: k. Each product with H or J, and the outer loss with its gradients, is the mean over k batches,

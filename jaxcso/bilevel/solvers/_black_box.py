@@ -50,7 +50,13 @@ class BlackBox:
 
 def solve_on_host(solver: BlackBox, losses: Losses, x: X, y0: Y, batch: Batch) -> Y:
     def call(x: X, x_skeleton: Skeleton, y0: Y, y_skeleton: Skeleton, batch: Batch) -> Y:
-        solution = solver.solve(x_skeleton.fill(x), y_skeleton.fill(y0), batch)
+        try:
+            solution = solver.solve(x_skeleton.fill(x), y_skeleton.fill(y0), batch)
+        except (jax.errors.JAXTypeError, jax.errors.UnexpectedTracerError):
+            raise TypeError(
+                "BlackBox's solve used a traced value that it closes over, such as a task, and it runs on the host. "
+                "Hand it over as the batch: sample_inner=jaxcso.deterministic(lambda key: task)."
+            ) from None
         try:
             return jax.tree.map(_conform, y0, y_skeleton.select(solution))
         except (TypeError, ValueError) as error:
