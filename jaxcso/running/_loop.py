@@ -23,6 +23,7 @@ from jaxcso.running._history import make_row, require_room
 from jaxcso.running._items import Stack
 from jaxcso.running._line_search import Search, check_can_search, search_step
 from jaxcso.running._outputs import OUTPUTS
+from jaxcso.running._reports import reporting_when_due
 
 LONGEST_BLOCK = 256
 _OUTPUT_STREAM, REVIEW_STREAM = np.uint32(2**32 - 1), np.uint32(2**32 - 2)  # no step has these numbers
@@ -121,6 +122,10 @@ class Loop:
         evaluate = Traced(lambda carry: self._evaluate(skeleton, carry), carry)
         block = min(self.longest_block, _block_length(draw, key))
         # No count is negative, so `lax.div` and `lax.rem` do: `//` and `%` would compile kernels to mend the sign.
+        step_with_reports = None if items is None else reporting_when_due(step)
+
+        def has_row(made: jax.Array) -> jax.Array:
+            return (lax.rem(made, span.record_every) == 0) | ((made == span.stop) & span.final)
 
         def make_steps(loop: tuple[Any, ...], draws: Tree, first: jax.Array, stop: jax.Array) -> tuple[Any, ...]:
             """Steps up to the next row, or to `stop`."""
@@ -129,13 +134,14 @@ class Loop:
 
             def one_step(t: jax.Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
                 carry, _, capped, samples = state
-                carry, info = step((carry, trees.row(draws, t - first), t))
+                arguments = (carry, trees.row(draws, t - first), t)
+                carry, info = step_with_reports(arguments, has_row(t + 1)) if step_with_reports else step(arguments)
                 capped = {name: n + jnp.any(getattr(info, name)).astype(jnp.int32) for name, n in capped.items()}
                 return carry, info, capped, samples + jnp.asarray(info.samples, float)
 
             carry, info, capped, samples = lax.fori_loop(begin, end, one_step, (carry, info, capped, jnp.zeros(())))
             carry = dataclasses.replace(carry, samples=carry.samples.add(samples))
-            due = (lax.rem(end, span.record_every) == 0) | ((end == span.stop) & span.final)
+            due = has_row(end)
             evaluated = self.evaluate and lax.cond(due, evaluate, lambda _: trees.zeros(evaluate.shapes), carry)
             row = make_row(end, carry.samples.total - carry.samples.excess, info, evaluated)
             # A row that is not due yet is written too, and overwritten later: that is cheaper than a branch.

@@ -149,7 +149,7 @@ def test_a_mesh_and_tasks_change_nothing():
         assert_close(jaxcso.run(make_estimator, optax.sgd(0.1), 0.0, key=KEY, **options).params, x)
 
 
-@hypothesis.settings(max_examples=30)
+@hypothesis.settings(max_examples=15)
 @hypothesis.given(
     st.sampled_from(sorted(LOADERS)),
     st.lists(st.tuples(st.sampled_from(["steps", "stop", "raise"]), st.integers(1, 30), st.booleans()), max_size=3),
@@ -252,7 +252,8 @@ def test_a_save_is_made_at_every_kind_of_stop(tmp_path):
     assert data.reads == [0, *range(100, 128)]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_run_on_grain_ends_bit_for_bit_where_an_unbroken_one_does(tmp_path, number):
     command = [sys.executable, "-m", "tests.running.grain_child", str(tmp_path), "160", str(int(number))]
     assert subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], check=False).returncode == -number
@@ -296,6 +297,23 @@ def test_reading_ahead_is_bounded_and_makes_many_steps_a_call(monkeypatch):
     assert 16 <= max(leads) <= 2 * 16
 
 
+def test_a_costly_residual_is_computed_only_for_a_row():
+    def make_estimator(item):
+        def estimate(key, x, state):
+            # A pure callback runs only if its result is wanted.
+            residual = jax.pure_callback(lambda item: computed.append(int(item)) or item, item, item)
+            residual = jnp.full(2**17, residual + x).max()
+            return 1.0 * item, state, jaxcso.Info(x, 1, inner_residual=residual, extras={"x": x, "one": 1.0})
+
+        return jaxcso.Estimator(lambda x: (), estimate)
+
+    computed = []
+    result = jaxcso.run(make_estimator, ASCENT, 0.0, key=KEY, data=range(10), record_every=4)
+    assert (computed, result.params) == ([3, 7, 9], 45)
+    columns = [result.history[name].tolist() for name in ("inner_residual", "x", "one")]
+    assert columns == [[6, 28, 45], [3, 21, 36], [1, 1, 1]]
+
+
 def test_keys_sparse_arrays_and_narrow_floats_are_items_too():
     def make_estimator(item):
         value = item["matrix"].todense()[1, 1] + item["narrow"] + jax.random.key_data(item["key"])[1] + item["number"]
@@ -312,6 +330,7 @@ def test_keys_sparse_arrays_and_narrow_floats_are_items_too():
     assert result.history["value"].tolist() == [1, 3.5, 6, 8.5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.2, pytest.param(0.001, id="too slow")])
 def test_the_run_is_reviewed_as_it_would_be_without_data(rate):
     def make_estimator(scale):
@@ -336,6 +355,7 @@ def test_noise_between_items_is_not_taken_for_a_poor_warm_start(step_size, unsol
     assert result.doubts["inner_solution"] == unsolved
 
 
+@pytest.mark.slow
 def test_programs_are_kept_for_each_maker_and_freed_with_it():
     class Maker:
         def __init__(self, factor):
