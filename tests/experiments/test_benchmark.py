@@ -4,13 +4,18 @@ import numpy as np
 import pytest
 
 from experiments import benchmark
-from experiments.benchmark import logistic, sine, timing
+from experiments.benchmark import loader, logistic, sine, timing
 from experiments.benchmark.timing import Contender, Workload
 
 
 @pytest.mark.parametrize("workload", [logistic, sine], ids=["logistic", "sine"])
 def test_the_hand_written_scan_has_the_librarys_gradient(workload):
     assert timing.check_agreement(Workload("pair", workload.pair(1)))[1] < 1e-5
+
+
+@pytest.mark.slow
+def test_the_python_loops_have_the_gradients_of_a_run_on_data():
+    assert max(timing.check_agreement(Workload("loader", loader.tiny(3)))) < 1e-5
 
 
 @pytest.mark.parametrize("wrong", [1.01, np.nan])
