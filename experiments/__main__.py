@@ -19,6 +19,7 @@ EXPERIMENTS = {
     "data-cleaning": "weights for MNIST rows with corrupted labels",
     "black-box": "ridge penalties through a host solver: PZOBO against TPE and CMA-ES",
     "sparse-regression": "the lasso's penalties by cross-validation, against a grid",
+    "data-mixture": "domain weights learnt during one training run of a transformer",
     "benchmark": "speed against hand-written loops and other libraries",
 }
 THIRD_PARTY = {"cma", "optuna", "flax", "matplotlib", "PIL", "scipy", "sklearn"}

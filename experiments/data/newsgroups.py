@@ -1,4 +1,4 @@
-"""20 Newsgroups, split by date, as word counts scaled to unit length."""
+"""20 Newsgroups, split by date, as text or as word counts scaled to unit length."""
 
 import dataclasses
 from pathlib import Path
@@ -30,9 +30,26 @@ class Messages(NamedTuple):
     labels: np.ndarray  # int32 (rows,), sorted: shuffle before splitting
 
 
+class Texts(NamedTuple):
+    texts: list[str]  # decoded as Latin-1, so a character is a byte
+    groups: list[str]  # each message's, such as "sci.space"
+
+
 def load_newsgroups(data_dir: Path | None = None, *, headers: bool = True) -> tuple[Messages, Messages]:
     """The training and the test messages, over the words of the training messages."""
     vectoriser = CountVectorizer(dtype=np.float32)
+    train, test = load_texts(data_dir, headers=headers)
+
+    def messages(counts: scipy.sparse.csr_matrix, groups: list[str]) -> Messages:
+        return Messages(normalize(counts), np.unique(groups, return_inverse=True)[1].astype(np.int32))
+
+    return messages(vectoriser.fit_transform(train.texts), train.groups), messages(
+        vectoriser.transform(test.texts), test.groups
+    )
+
+
+def load_texts(data_dir: Path | None = None, *, headers: bool = True) -> tuple[Texts, Texts]:
+    """The training and the test messages, as they were written."""
     trees: dict[Path, dict] = {}  # one archive holds both splits
     splits = []
     for split, count in MESSAGES.items():
@@ -43,12 +60,11 @@ def load_newsgroups(data_dir: Path | None = None, *, headers: bool = True) -> tu
             if path not in trees:
                 trees[path] = read_tree(path)
             files = {name: content for name, content in trees[path].items() if name.parent.parent.name == folder}
-            groups, labels = np.unique([name.parent.name for name in files], return_inverse=True)
-            if (len(files), len(groups)) != (count, GROUPS):
-                raise ValueError(f"{folder} has {len(files)} messages in {len(groups)} groups, not {count} in {GROUPS}")
+            groups = [name.parent.name for name in files]
+            if (len(files), found := len(set(groups))) != (count, GROUPS):
+                raise ValueError(f"{folder} has {len(files)} messages in {found} groups, not {count} in {GROUPS}")
         texts = [content.decode("latin-1").replace("\r\n", "\n") for content in files.values()]
         if not headers:
             texts = [text.partition("\n\n")[2] for text in texts]
-        counts = vectoriser.fit_transform(texts) if split == "train" else vectoriser.transform(texts)
-        splits.append(Messages(normalize(counts), labels.astype(np.int32)))
+        splits.append(Texts(texts, groups))
     return splits[0], splits[1]
