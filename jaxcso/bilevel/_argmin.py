@@ -84,6 +84,7 @@ def argmin(
     linear = LinearSolver.checked(solver, steps, step_size, tolerance, preconditioner)
     damping = checks.positive("damping", damping, or_zero=True)
     count = checks.count("product_batches", product_batches)
+    _guards.warn_of_partial_pass("argmin", problem, count)
     if key is None and (problem.sample_inner is not None or (problem.sample_init is not None and y0 is None)):
         raise ValueError("key is None, but the problem has sample_inner or sample_init. Pass a JAX key for its draws.")
     key, (floats, x_skeleton) = jax.random.key(0) if key is None else checks.key(key), split_parameters(x, "x")

@@ -17,6 +17,7 @@ from jaxcso._core import trees
 from jaxcso._core.optimizers import LINE_SEARCHES
 from jaxcso._core.partition import Tree, is_traced
 from jaxcso.bilevel._batches import NamedBatches, by_key_alone
+from jaxcso.bilevel._indexed import WeightedPasses
 from jaxcso.bilevel._inner_problem import generic_like
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._optimizer_probes import OptimizerProbe
@@ -69,6 +70,17 @@ def refuse_prox(method: str, problem: BilevelProblem) -> None:
         raise ValueError(
             f"problem has an inner_prox, which {method} would ignore. Use aid, amigo, itd or pzobo, with "
             "jaxcso.ProximalGradient or a solver of your own."
+        )
+
+
+def warn_of_partial_pass(method: str, problem: BilevelProblem, product_batches: int) -> None:
+    """No residual shows this fault, since the system of the batches that were taken is solved exactly."""
+    sampler = problem.sample_inner
+    if isinstance(sampler, WeightedPasses) and product_batches % sampler.batches:
+        _warn(
+            f"product_batches is {product_batches}, but a pass over the weighted rows has {sampler.batches} batches, "
+            f"so {method} leaves some rows out or counts some twice. Pass product_batches={sampler.batches}, or call "
+            "the problem's influence_scores. To tune the weights from single batches, use amigo or soba."
         )
 
 

@@ -40,6 +40,13 @@ class Indexed:
         checks.function("sample", self.sample, "key", "step")
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class WeightedPasses(Indexed):
+    """Passes over rows whose weights are x, so that a batch gives a gradient to its own rows alone."""
+
+    batches: int  # of one pass
+
+
 def epochs(data: Tree, batch_size: int, *, shuffle: bool = True) -> Indexed:
     """A sampler that makes shuffled passes over the rows of a data set. A batch costs its own size, not the data's.
 

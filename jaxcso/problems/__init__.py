@@ -1,10 +1,19 @@
 """Builders for the applications. Each takes your own loss and samplers, and returns a problem."""
 
 from jaxcso.problems._average_precision import average_precision
+from jaxcso.problems._example_weights import example_weights
 from jaxcso.problems._information_gain import information_gain
 from jaxcso.problems._instrumental_variables import instrumental_variables
 from jaxcso.problems._maml import maml
 from jaxcso.problems._nested_cvar import nested_cvar
 from jaxcso.problems._sinkhorn_dro import sinkhorn_dro
 
-__all__ = ["average_precision", "information_gain", "instrumental_variables", "maml", "nested_cvar", "sinkhorn_dro"]
+__all__ = [
+    "average_precision",
+    "example_weights",
+    "information_gain",
+    "instrumental_variables",
+    "maml",
+    "nested_cvar",
+    "sinkhorn_dro",
+]

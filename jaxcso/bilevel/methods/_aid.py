@@ -5,6 +5,7 @@ from optax.tree import sub
 
 from jaxcso._core import checks
 from jaxcso._core.protocol import Estimator
+from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step
 from jaxcso.bilevel._implicit import implicit_method
@@ -85,7 +86,7 @@ def aid(
             extras=solved.extras,
         )
 
-    return implicit_method(
+    estimator = implicit_method(
         "aid",
         problem,
         inner,
@@ -100,3 +101,5 @@ def aid(
         more_settings=({} if tolerance is None else {"tolerance": tolerance})
         | ({} if product_batches == 1 else {"product_batches": product_batches}),
     )
+    _guards.warn_of_partial_pass("aid", problem, product_batches)
+    return estimator

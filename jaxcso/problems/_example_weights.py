@@ -1,0 +1,190 @@
+"""Weights on the rows of a training set, and the scores that attribute test losses to them."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcso._core import checks
+from jaxcso._core.partition import Tree, is_traced
+from jaxcso._core.protocol import Estimator, Info
+from jaxcso.bilevel._indexed import WeightedPasses, epochs
+from jaxcso.bilevel._problem import BilevelProblem
+from jaxcso.bilevel.methods._aid import aid
+from jaxcso.bilevel.methods._itd import itd
+from jaxcso.bilevel.solvers._solver import Solver
+from jaxcso.bilevel.solvers._solving import InnerSolver
+
+
+def example_weights(
+    loss: Callable[[Tree, Tree], Any],
+    params: Tree,
+    train: Tree,
+    test: Tree,
+    *,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    groups: Any = None,
+    penalty: Callable[[Tree], Any] | None = None,
+) -> "ExampleWeights":
+    """A :class:`BilevelProblem` whose x has a weight for each training row, or for each group of rows.
+
+    The inner loss is the mean over ``train`` of weight times loss, plus the penalty. The outer loss is the mean loss
+    over ``test``. Any estimator can tune the weights, and :func:`jaxcso.solve_inner` retrains under any.
+
+    Two methods of the result give **scores**: the derivative of each test row's loss in each weight, at weights of 1,
+    as an array (test rows, weights). Dropping a training row changes a test loss by about minus its score.
+
+    ``unrolled_scores(inner, key, *, max_states=None, chunk_size=None)``
+        Through the whole training run, by :func:`jaxcso.itd`. The run is that of ``solve_inner`` with the same key.
+    ``influence_scores(trained, *, damping=0.0, steps=200, tolerance=1e-3, chunk_size=None)``
+        The influence function at trained parameters, by :func:`jaxcso.aid`, with the Hessian of all the rows. A test
+        row's scores are NaN if CG meets non-positive curvature or misses the tolerance. A network needs ``damping``.
+
+    The test rows share the run and its stored states, or the forward passes of each Hessian product. Each needs a few
+    copies of the parameters; ``chunk_size`` takes that many at a time, and repeats the shared work for each chunk.
+
+    Args:
+        loss: ``loss(params, row) -> scalar``, for one row.
+        params: Where training starts.
+        train: A pytree of arrays that share their leading axis.
+        test: The rows whose losses are to be explained or lowered, in the same form.
+        batch_size: The rows of an inner batch, or ``None`` for all. A pass holds each row once. If this does not divide
+            the rows, the pass is padded with rows of weight zero, and a batch's sum is divided by the mean batch size.
+        shuffle: Whether each pass is in a new order, which the key decides, or in the stored one.
+        groups: Each training row's group, as integers from 0. There is then one weight for each group.
+        penalty: ``penalty(params) -> scalar``, such as a ridge. It has no weight.
+
+    Example:
+        The mean of three numbers is 3, and is pulled away from the test point 1 by the last of them.
+
+        >>> train, test = jnp.array([0.0, 3.0, 6.0]), jnp.array([1.0])
+        >>> problem = jaxcso.problems.example_weights(lambda mean, row: (mean - row) ** 2 / 2, 0.0, train, test)
+        >>> problem.influence_scores(3.0).round(3).tolist()
+        [[-2.0, 0.0, 2.0]]
+
+    References:
+        Koh and Liang, Understanding Black-box Predictions via Influence Functions, ICML 2017.
+    """
+    checks.function("loss", loss, "params", "row")
+    checks.function("penalty", penalty, "params", optional=True)
+    (train, rows), (test, _) = checks.stacked("train", train), checks.stacked("test", test)
+    weight_of_row, weights = _assign_weights(groups, rows)
+    batch_size = rows if batch_size is None else checks.count("batch_size", batch_size)
+    if batch_size > rows:
+        raise ValueError(f"batch_size is {batch_size}, but train has {rows} rows. Pass {rows} or fewer.")
+    batches = -(-rows // batch_size)
+
+    def row_loss(params: Tree, row: Tree) -> jax.Array:
+        return checks.scalar("loss", loss(params, row))
+
+    def row_losses(params: Tree, data: Tree) -> jax.Array:
+        return jax.vmap(functools.partial(row_loss, params))(data)
+
+    def inner_loss(x: jax.Array, params: Tree, places: jax.Array | None) -> jax.Array:
+        if (found := getattr(x, "shape", type(x).__name__)) != (weights,):
+            each = "row of train" if groups is None else "group"
+            raise ValueError(f"x must have one weight for each {each}, but got {found}. Pass jnp.ones({weights}).")
+        if places is None:
+            total = (x[weight_of_row] * row_losses(params, train)).sum()
+        else:
+            taken = jnp.minimum(places, rows - 1)
+            losses = row_losses(params, jax.tree.map(lambda column: column[taken], train))
+            total = (jnp.where(places < rows, x[weight_of_row[taken]], 0) * losses).sum()
+        return total * (batches / rows) + (0 if penalty is None else checks.scalar("penalty", penalty(params)))
+
+    # `epochs` would fill a last batch from the next pass, and the rows that came twice would get twice their score.
+    padded = epochs(jnp.arange(batches * batch_size), batch_size, shuffle=shuffle)
+    return ExampleWeights(
+        inner_loss,
+        lambda x, params, batch: row_losses(params, test).mean(),
+        lambda x: params,
+        sample_inner=None if batches == 1 else WeightedPasses(padded.sample, batches),
+        _row_loss=row_loss,
+        _test=test,
+        _weights=weights,
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ExampleWeights(BilevelProblem):
+    """What `example_weights` returns. Its docstring describes the methods."""
+
+    _row_loss: Callable[[Tree, Tree], jax.Array]
+    _test: Tree
+    _weights: int
+
+    def unrolled_scores(
+        self, inner: InnerSolver, key: chex.PRNGKey, *, max_states: int | None = None, chunk_size: int | None = None
+    ) -> jax.Array:
+        return self._for_each_test_row(functools.partial(itd, inner=inner, max_states=max_states), key, chunk_size)[0]
+
+    def influence_scores(
+        self,
+        trained: Tree,
+        *,
+        damping: float = 0.0,
+        steps: int = 200,
+        tolerance: float = 1e-3,
+        chunk_size: int | None = None,
+    ) -> jax.Array:
+        tolerance = checks.positive("tolerance", tolerance)
+        batches = self.sample_inner.batches if isinstance(self.sample_inner, WeightedPasses) else 1
+
+        def method(problem: BilevelProblem) -> Estimator:
+            at_trained = dataclasses.replace(problem, inner_init=lambda x: trained)
+            stay = Solver(lambda x, y0, batch: y0)
+            return aid(at_trained, stay, steps=steps, tolerance=tolerance, damping=damping, product_batches=batches)
+
+        # Each product is a whole pass, so the order of the rows does not matter.
+        scores, info = self._for_each_test_row(method, jax.random.key(0), chunk_size)
+        assert info.extras is not None
+        failed, indefinite = jnp.asarray(info.linear_capped, bool), info.extras["negative_curvature"]
+        if not is_traced(failed) and failed.any():
+            cause = f"CG did not reach tolerance={tolerance} in {steps} steps. Raise steps, damping or tolerance."
+            if indefinite.any():
+                cause = f"the Hessian with damping={damping} is not positive definite. Raise damping."
+            if not jnp.isfinite(scores).all():
+                cause = "a loss or a derivative is not finite. Check trained, and the rows of train and test."
+            warnings.warn(
+                f"The scores of {failed.sum()} of {failed.size} test rows are NaN: {cause}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return jnp.where(failed[:, None], jnp.nan, scores)
+
+    def _for_each_test_row(
+        self, method: Callable[[BilevelProblem], Estimator], key: chex.PRNGKey, chunk_size: int | None
+    ) -> tuple[jax.Array, Info]:
+        """Under `vmap`, whatever does not depend on the test row is computed once."""
+        rows, ones = len(jax.tree.leaves(self._test)[0]), jnp.ones(self._weights)
+        chunk_size = min(rows, checks.optional_count("chunk_size", chunk_size) or rows)
+        state = method(self).init(ones)
+
+        def estimate(row: Tree) -> tuple[jax.Array, Info]:
+            problem = dataclasses.replace(self, outer_loss=lambda x, params, batch: self._row_loss(params, row))
+            gradient, _, info = method(problem).estimate(key, ones, state)
+            return gradient, info
+
+        return jax.lax.map(estimate, self._test, batch_size=chunk_size)
+
+
+def _assign_weights(groups: Any, rows: int) -> tuple[jax.Array, int]:
+    """The index of each row's weight, and the number of weights."""
+    if groups is None:
+        return jnp.arange(rows), rows
+    if is_traced(groups):
+        raise TypeError("groups fixes the number of weights, but got a traced value. Pass a NumPy array.")
+    groups = np.asarray(groups)
+    if groups.shape != (rows,) or not np.issubdtype(groups.dtype, np.integer) or groups.min() < 0:
+        raise ValueError(
+            f"groups must give each of the {rows} rows of train an integer from 0, but got {checks.describe(groups)}. "
+            "Number them with np.unique(groups, return_inverse=True)[1]."
+        )
+    return jnp.asarray(groups), int(groups.max()) + 1
