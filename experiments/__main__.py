@@ -20,6 +20,9 @@ EXPERIMENTS = {
     "black-box": "ridge penalties through a host solver: PZOBO against TPE and CMA-ES",
     "sparse-regression": "the lasso's penalties by cross-validation, against a grid",
     "data-mixture": "domain weights learnt during one training run of a transformer",
+    "batch-order": "stocBiO and AmIGO on shuffled passes and on independent batches",
+    "attribution": "which MNIST rows a test loss depends on, against retraining",
+    "distillation": "a few learnt MNIST images that train a fresh network",
     "benchmark": "speed against hand-written loops and other libraries",
 }
 THIRD_PARTY = {"cma", "optuna", "flax", "matplotlib", "PIL", "scipy", "sklearn"}
