@@ -45,6 +45,7 @@ def test_an_outer_optimizer_takes_its_own_steps(name):
     assert_close(run(optimizer=OPTIMIZERS[name]).params, by_hand(name))
 
 
+@pytest.mark.filterwarnings("ignore:The inner optimizer is schedule-free")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_inner_optimizer_takes_its_own_steps(name):
     problem = quadratic(inner_loss=lambda x, y, batch: y @ y, inner_init=lambda x: X0)
