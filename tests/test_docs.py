@@ -10,8 +10,10 @@ BLOCKS = {
     page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
-SLOW = {"tuning.md"}
-PAGES = [pytest.param(page, marks=[pytest.mark.slow] * (page in SLOW)) for page, blocks in BLOCKS.items() if blocks]
+QUICK = {"README.md", "running.md", "long-runs.md", "extending.md", "devices.md"}
+PAGES = [
+    pytest.param(page, marks=[pytest.mark.slow] * (page not in QUICK)) for page, blocks in BLOCKS.items() if blocks
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -33,6 +33,7 @@ SHARED["nested_problem"] = run_examples(jaxcso.CSOProblem)["problem"]
 SHARED["bilevel_problem"] = run_examples(jaxcso.BilevelProblem)["problem"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_example(name):
     run_examples(PUBLIC[name])

@@ -13,7 +13,14 @@ from tests.methods import BILEVEL, METHODS, Bilevel
 from tests.support import KEY, assert_mean, gradients
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [("scalar", "float32"), ("vector", "float32"), ("nested", "float64")])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        pytest.param("scalar", "float32", marks=pytest.mark.slow),
+        pytest.param("vector", "float32", marks=pytest.mark.slow),
+        ("nested", "float64"),
+    ],
+)
 @pytest.mark.parametrize("name", METHODS)
 def test_mean_is_the_exact_answer(name, shape, dtype):
     method = METHODS[name]
@@ -54,6 +61,7 @@ def test_a_mixed_tree_keeps_its_dtypes_and_the_state_its_layout(name, float64):
     assert (info.inner_residual is not None) == (name in BILEVEL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", METHODS)
 def test_lowers_for_gpu_and_tpu_and_differences_ask_for_full_precision(name):
     method = METHODS[name]

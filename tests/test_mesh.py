@@ -54,7 +54,9 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPLIT | OTHERS)
+@pytest.mark.filterwarnings("ignore:The inner residual")  # two steps solve nothing
 def test_run_gives_the_single_device_result_when_counts_do_not_divide(name):
     estimator = (SPLIT | OTHERS)[name](7)
     alone, split = (jaxcso.run(estimator, optax.sgd(0.1), X, key=KEY, steps=3, mesh=mesh) for mesh in (None, EXPLICIT))
@@ -62,6 +64,7 @@ def test_run_gives_the_single_device_result_when_counts_do_not_divide(name):
     assert len(split.params.sharding.device_set) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPLIT)
 def test_work_and_memory_on_each_device_shrink_in_a_users_own_loop(name):
     estimator = SPLIT[name](64)
@@ -78,6 +81,7 @@ def test_work_and_memory_on_each_device_shrink_in_a_users_own_loop(name):
     assert split_memory < 0.5 * memory
 
 
+@pytest.mark.slow
 def test_explicit_axes_in_a_users_own_loop_and_in_run():
     estimator = jaxcso.pzobo(regression(rows=8), descent(2), directions=4, smoothing=0.1)
     first_key = jax.random.fold_in(KEY, 0)
@@ -88,6 +92,7 @@ def test_explicit_axes_in_a_users_own_loop_and_in_run():
     assert_close((split, moved), (alone, X - alone), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_mesh_inside_jit_and_vmap():
     def solve_all(mesh):
         return jax.jit(jax.vmap(lambda x0: solve(3, x0=x0, mesh=mesh).params))(jnp.arange(2.0))
@@ -111,6 +116,7 @@ def test_a_users_own_shard_map_is_right_or_refused():
         on_devices(True)
 
 
+@pytest.mark.slow
 def test_two_processes_save_and_resume(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

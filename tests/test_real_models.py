@@ -75,6 +75,7 @@ def assert_halved(result, start):
             assert np.all(new == old)
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(TREES, TREES, strategies.sampled_from(sorted(ESTIMATORS)))
 def test_any_tree_keeps_its_structure_and_dtypes_and_only_its_floats_move(first, second, name):
@@ -98,6 +99,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", MODELS)
 def test_models_work_on_both_levels(library):
     model = MODELS[library]()

@@ -52,6 +52,7 @@ def test_bspiderboost_from_the_constants():
     assert (recipe.step_size(0), recipe.steps, recipe.output) == (0.1, 2560, "random")
 
 
+@pytest.mark.slow
 def test_the_strongly_convex_recipe_follows_its_exact_mean_path():
     recipe = recipes.strongly_convex(lower_bound(), steps=40, strong_convexity=1.0, smoothness=1.0)
     path = [0.0]

@@ -145,6 +145,7 @@ def test_chunks_bound_the_memory_of_the_gradients_when_states_are_carried():
     assert many < 1.1 * few
 
 
+@pytest.mark.slow
 def test_a_carried_schedule_counts_its_draws():
     def growing(task):
         return jaxcso.bsgd(lower_bound(), inner_samples=lambda count: count + 1, max_inner_samples=9)

@@ -54,7 +54,7 @@ class BilevelProblem:
     """
 
     inner_loss: Callable[[X, Y, Batch], Any] | None
-    outer_loss: Callable[[X, Y, Batch], Any] | None
+    outer_loss: Callable[[X, Y, Batch], Any] | Any  # or None; so typed that callers need no check
     inner_init: Callable[[X], Y] | None = None
     _: dataclasses.KW_ONLY
     sample_inner: Callable[[chex.PRNGKey], Batch] | Indexed | None = None

@@ -39,7 +39,11 @@ def real_samples(problem: CSOProblem, xi: Tree, m: int) -> jax.Array | None:
     """The lesser of m and the point's count, or 0 for a count that cannot be right. None without `inner_count`."""
     if problem.inner_count is None:
         return None
-    count, stored = problem.inner_count(xi), _stored(problem, xi, m)
+    try:
+        count, stored = problem.inner_count(xi), _stored(problem, xi, m)
+    except jax.errors.TracerArrayConversionError as error:
+        error.add_note("inner_count is traced. To index a NumPy array with xi, wrap the array in jnp.asarray.")
+        raise
     if jnp.shape(count) != () or not jnp.issubdtype(jnp.result_type(count), jnp.integer):
         raise TypeError(f"inner_count returned {checks.describe(count)}. Return one integer for the point.")
     _refuse_known_counts(count, stored)

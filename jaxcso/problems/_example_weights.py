@@ -11,15 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._core import checks
-from jaxcso._core.partition import Tree, is_traced
+from jaxcso._backend import batching
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree, is_traced, split
 from jaxcso._core.protocol import Estimator, Info
+from jaxcso.bilevel._batches import Batches, Stream
 from jaxcso.bilevel._indexed import WeightedPasses, epochs
+from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.bilevel.methods._aid import aid
 from jaxcso.bilevel.methods._itd import itd
 from jaxcso.bilevel.solvers._solver import Solver
 from jaxcso.bilevel.solvers._solving import InnerSolver
+
+_UNTRAINED = 0.1
 
 
 def example_weights(
@@ -123,7 +128,12 @@ class ExampleWeights(BilevelProblem):
     def unrolled_scores(
         self, inner: InnerSolver, key: chex.PRNGKey, *, max_states: int | None = None, chunk_size: int | None = None
     ) -> jax.Array:
-        return self._for_each_test_row(functools.partial(itd, inner=inner, max_states=max_states), key, chunk_size)[0]
+        """Scores through the whole training run. See :func:`example_weights`."""
+        scores, _ = self._for_each_test_row(functools.partial(itd, inner=inner, max_states=max_states), key, chunk_size)
+        if not is_traced(scores) and not jnp.isfinite(scores).all():
+            message = "Some scores are not finite, so training or its derivative diverged. Lower the inner rate."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return scores
 
     def influence_scores(
         self,
@@ -134,6 +144,7 @@ class ExampleWeights(BilevelProblem):
         tolerance: float = 1e-3,
         chunk_size: int | None = None,
     ) -> jax.Array:
+        """The influence function at trained parameters. See :func:`example_weights`."""
         tolerance = checks.positive("tolerance", tolerance)
         batches = self.sample_inner.batches if isinstance(self.sample_inner, WeightedPasses) else 1
 
@@ -157,7 +168,27 @@ class ExampleWeights(BilevelProblem):
                 RuntimeWarning,
                 stacklevel=2,
             )
+        elif not is_traced(failed) and (share := self._gradient_left(trained, batches)) > _UNTRAINED:
+            warnings.warn(
+                f"The training gradient at trained is {share:.0%} of that at the start, and the influence function "
+                "assumes that it is zero. Train further, with this loss and penalty, or use unrolled_scores.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return jnp.where(failed[:, None], jnp.nan, scores)
+
+    def _gradient_left(self, trained: Tree, batches: int) -> jax.Array:
+        """The norm of the training gradient over all the rows, as a share of its size at the start or at zero."""
+        ones, key = jnp.ones(self._weights), jax.random.key(0)
+        losses, start = Losses.at(self, *split(ones))
+        one_pass = Stream.of(self, Batches("inner", batches)).fresh(key)
+
+        def norm_at(y: Tree) -> jax.Array:
+            return trees.norm(batching.mean(lambda batch: jax.grad(losses.inner, 1)(ones, y, batch), one_pass, 1))
+
+        points = (trees.cast_like(split(trained)[0], start), start, trees.zeros(start))
+        left, *sizes = map(jax.jit(norm_at), points)
+        return left / jnp.fmax(*sizes)
 
     def _for_each_test_row(
         self, method: Callable[[BilevelProblem], Estimator], key: chex.PRNGKey, chunk_size: int | None

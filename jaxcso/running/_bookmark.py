@@ -2,17 +2,20 @@
 
 import base64
 import dataclasses
+import zlib
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxcso._core.partition import is_array
+from jaxcso._core.partition import is_array, is_key
 
 
 @dataclasses.dataclass(frozen=True)
 class Bookmark:
     step: int  # the items given before the state was taken
-    state: Any  # values that JSON can hold, and so a copy that the iterator cannot change
+    state: Any  # values that JSON can hold, and so a copy that the iterator cannot change; or None
+    first_item: int | None = None  # a checksum, to tell whether a resumed run is given the same data
 
     @classmethod
     def of(cls, iterator: Any, step: int) -> "Bookmark":
@@ -20,6 +23,15 @@ class Bookmark:
 
     def restore(self, iterator: Any) -> None:
         iterator.set_state(_decoded(self.state))
+
+
+def checksum(item: Any) -> int:
+    total = 0
+    for leaf in jax.tree.leaves(item):
+        total = zlib.crc32(
+            np.asarray(jax.random.key_data(leaf) if is_array(leaf) and is_key(leaf) else leaf).tobytes(), total
+        )
+    return total
 
 
 def keeps_state(iterator: Any) -> bool:

@@ -142,7 +142,7 @@ def run_in_chunks(
                 upcoming = None if reader is None or chunk.final else chunk_from(stop, length)
                 piece = jax.tree.map(np.copy, first_rows(buffer, spacing.rows(start, stop, final=chunk.final)))
                 pieces = (*reached.pieces, piece) if len(piece["step"]) or not reached.pieces else reached.pieces
-                bookmark = None if reader is None else reader.bookmark(stop)
+                bookmark = None if reader is None else reader.bookmark_to_resume(stop)
                 reached = _Reached(reached.earlier, spacing, stop, carry, chosen, pieces, chunk.final, bookmark)
                 if reader is not None:
                     reader.note_use(start, stop)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
 from jaxcso.running import _leftovers
-from jaxcso.running._bookmark import Bookmark, keeps_state
+from jaxcso.running._bookmark import Bookmark, checksum, keeps_state
 from jaxcso.running._items import Stack, Stacker
 
 _END = object()
@@ -46,6 +46,7 @@ class Reader:
         self._recent: collections.deque[Fetched] = collections.deque(maxlen=_STACKS)
         self._bookmarks: list[Bookmark] = []
         self._example = left.example
+        self._first_item: int | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -78,15 +79,24 @@ class Reader:
 
     def seek(self, step: int, bookmark: Bookmark | None, interrupted: Callable[[], Any]) -> None:
         """Moves to the item of this step."""
+        self._first_item = checksum(self.first) if step == 0 else None if bookmark is None else bookmark.first_item
         if step == 0:  # a new run starts wherever the iterator stands
             self._bookmarks = [dataclasses.replace(old, step=0) for old in self._bookmarks]
             self._next_step = 0
             if self.ended and not self._ahead:
                 raise ValueError(_NO_ITEM)
-        elif bookmark is not None and self._has_state:
+        elif bookmark is not None and bookmark.state is not None and self._has_state:
             bookmark.restore(self._iterator)
             self._ahead.clear()
             self._next_step, self._bookmarks, self.ended = bookmark.step, [bookmark], False
+        elif self._next_step == 0 and self._first_item not in (None, checksum(self.first)):
+            warnings.warn(
+                f"data begins with another item than it did when this run began, and its first {step:,} items will be "
+                "passed over. It stands for the run from step 0: seed its shuffle, and do not wrap a half-used "
+                "iterator anew. If new data is meant, ignore this.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
         if step < self._next_step:
             raise ValueError(
                 f"data is an iterator that has already given {self._next_step:,} items to a run, and this one goes on "
@@ -149,6 +159,9 @@ class Reader:
     def bookmark(self, step: int) -> Bookmark | None:
         """The latest that is not past this step."""
         return next((bookmark for bookmark in reversed(self._bookmarks) if bookmark.step <= step), None)
+
+    def bookmark_to_resume(self, step: int) -> Bookmark:
+        return dataclasses.replace(self.bookmark(step) or Bookmark(0, None), first_item=self._first_item)
 
     def _mark(self) -> None:
         if not self._has_state or self._ahead:

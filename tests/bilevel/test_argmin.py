@@ -35,6 +35,7 @@ def test_forward_reverse_and_second_derivatives_through_a_prox(name, float64):
 LOGARITHM = jaxcso.BilevelProblem(lambda x, y, batch: jnp.exp(y) - x * y, lambda x, y, batch: y, lambda x: 0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "inner", [descent(100, 0.3), jaxcso.BlackBox(lambda x, y0, batch: np.log(x))], ids=["loop", "host"]
 )

@@ -107,6 +107,7 @@ COUNTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COUNTED)
 def test_chunks_and_a_mesh_add_no_solves(name):
     (build, solves), calls = COUNTED[name], []

@@ -46,6 +46,7 @@ def unrolled(problem, inner):
     return bilevel_estimator("unrolled", problem, step, inner=inner, through_solver=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [series, unrolled])
 def test_features_pytrees_and_named_batches(method):
     case = Bilevel("nested", noisy=True)

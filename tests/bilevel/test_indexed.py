@@ -41,6 +41,7 @@ def test_the_stored_order_holds_where_step_times_batch_size_overflows():
     assert (rows_of(jaxcso.epochs(np.arange(1009), 77, shuffle=False), [step])[0] == expected).all()
 
 
+@pytest.mark.slow
 def test_a_batch_costs_its_own_size_and_keeps_its_structure():
     def needed(rows):
         program = jax.jit(lambda data: jaxcso.epochs(data, 4).sample(KEY, 3)).lower(jnp.zeros(rows)).compile()

@@ -66,6 +66,7 @@ def test_float32_with_steps_to_spare(name):
     )
 
 
+@pytest.mark.slow
 def test_the_lassos_closed_form_through_every_other_method(float64):
     case = REGRESSIONS["lasso"]
     x, y = np.array(case.x), case.solve(case.x)

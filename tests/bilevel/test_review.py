@@ -80,6 +80,7 @@ def raised(estimator, steps, optimizer=None, x=X):
     return [name for name, flag in (doubts or {}).items() if flag]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_raises_its_own_doubt(name):
     build, steps, doubt = FAULTS[name]
@@ -120,6 +121,7 @@ HEALTHY = {  # (estimator, steps, outer optimizer)
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_run_raises_none(name):
     build, steps, optimizer = HEALTHY[name]

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxcso
 from tests.support import CURVATURE, KEY, assert_close, estimate, quadratic, settled
@@ -31,6 +32,7 @@ def test_soba_takes_every_term_at_the_old_point_and_follows_a_schedule():
     assert_close(gradient, v)
 
 
+@pytest.mark.slow
 def test_saba_converges_with_constant_steps_where_soba_stalls():
     random = np.random.default_rng(0)
     inner, outer = jnp.asarray(random.uniform(0.5, 2, (8, 2))), jnp.asarray(random.normal(size=5))

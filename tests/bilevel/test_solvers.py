@@ -37,6 +37,7 @@ SOLVERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOLVERS)
 def test_aid_needs_no_derivative_of_the_solver(name, float64):
     gradient, _, info = estimate(jaxcso.aid(RIDGE.problem, SOLVERS[name], steps=10), np.array(RIDGE.x))
@@ -98,6 +99,7 @@ CAPPED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CAPPED)
 def test_run_warns_of_a_capped_solve(name):
     with pytest.warns(RuntimeWarning, match="before its tolerance"):
@@ -126,6 +128,7 @@ def test_a_rough_preconditioner_keeps_cg_exact(float64):
     assert_close(estimate(estimator, ONES)[0], HYPERGRADIENT, 1e-10)
 
 
+@pytest.mark.slow
 def test_product_batches_average_h_j_and_f_y_in_constant_memory():
     problem = jaxcso.BilevelProblem(
         inner_loss=lambda x, y, h: jnp.mean(h[0] * jnp.cosh(jnp.zeros(1000) + y - x)),

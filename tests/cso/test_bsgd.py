@@ -53,6 +53,7 @@ def test_log_mean_exp_is_exact_where_exp_would_overflow():
     assert_mean(gradients(estimator, 0.5, 2000), 1.0, resolves=0.12, rounding=0.003)  # the bias is 0.0016
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", [lower_bound(), log_mean_exp_problem()], ids=["mean", "logmeanexp"])
 def test_chunks_and_schedules_give_the_result_of_one_batch(problem):
     whole, _, info = estimate(jaxcso.bsgd(problem, inner_samples=75, outer_samples=11), 0.7)

@@ -56,6 +56,7 @@ def waves(pool):
     return dataclasses.replace(real, inner=complex_inner, outer=complex_outer, pool=pool), real
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "pool"), [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES]
 )
@@ -77,6 +78,7 @@ def test_diagnose_measures_a_complex_value_as_its_two_parts_under_strict_promoti
     assert_close(*map(measured, waves("mean")), 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(("name", "pool"), CASES)
 def test_strict_promotion_takes_narrow_complex_and_integer_values(name, pool, x64):

@@ -33,6 +33,7 @@ def test_refreshes_at_multiples_of_the_period_and_shares_draws_in_between():
     assert samples.tolist() == [15, 3, 3, 15, 3, 3, 15]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options", "slope"),
     [(jaxcso.jackknife, {}, 1.0), (jaxcso.mlmc, {"levels": 1, "randomized": True}, 1.5)],

@@ -135,6 +135,7 @@ SAMPLED = jaxcso.BilevelProblem(
         ({"problem": NESTED, "x": np.zeros(10**6, np.float32), "reference": None, "outer_samples": 10**9}, "memory"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:sample_outer returns")
 def test_bad_input(changes, message):
     arguments = {"problem": None, "x": X, "estimators": [noisy(0, 1)], "key": KEY, "reference": X}
     with pytest.raises((TypeError, ValueError), match=message):
@@ -146,6 +147,7 @@ def test_refuses_to_be_traced():
         jax.eval_shape(lambda x: jaxcso.diagnose(NESTED, x, key=KEY), X)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "steps", "bias"),
     [

@@ -23,6 +23,7 @@ def assert_near(measurement, exact, *, precision):
     assert abs(measurement.value - exact) <= 4 * measurement.error <= precision * abs(exact)
 
 
+@pytest.mark.slow
 def test_stratified_biases_and_variances_and_their_recommendation():
     report = jaxcso.diagnose(PROBLEM, 1.0, key=KEY, inner_samples=16, stratified=True)
     bsgd, jackknife = report.stratified.bsgd, report.stratified.jackknife

@@ -62,6 +62,7 @@ def test_the_curves_are_printed_and_plotted(report):
     plt.close(figure)
 
 
+@pytest.mark.slow
 def test_a_lasso_needs_no_estimators(float64):
     case = REGRESSIONS["lasso"]
     chosen = jaxcso.diagnose(case.problem, np.array(case.x), key=KEY).recommend(error=1e-5)

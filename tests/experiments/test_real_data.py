@@ -87,6 +87,7 @@ def test_a_task_larger_than_the_data_is_refused(run, monkeypatch):
         run("few-shot")
 
 
+@pytest.mark.slow
 def test_few_shot_with_resnet12_on_a_mini_imagenet_folder(run, monkeypatch, tmp_path):
     monkeypatch.setitem(few_shot.MODELS, "resnet12", ResNet12(widths=(8,)))  # one block compiles four times sooner
     monkeypatch.setattr("experiments.data.mini_imagenet.SIZE", 4)
@@ -107,6 +108,7 @@ def test_newsgroups_regularisation(run, monkeypatch):
     assert result["test_accuracy"][-1] == 100
 
 
+@pytest.mark.slow
 def test_newsgroups_darts(run, monkeypatch):
     monkeypatch.setattr(newsgroups_darts, "load_newsgroups", lambda _, headers: (messages(400), messages(20)))
     assert run("newsgroups-darts --methods darts")["darts"]["test_accuracy"][-1] == 100

@@ -103,6 +103,7 @@ def test_the_first_loss_of_the_linear_representation_is_that_of_gradient_descent
         assert results["results"][0]["runs"][0][name][0] == pytest.approx(exact, rel=2e-3)
 
 
+@pytest.mark.slow
 def test_sine_maml_keeps_to_its_budget_and_scores_a_silent_network_exactly(report, monkeypatch):
     # Only the last bias of an all-zero network has a gradient, and it stays near the best constant, which is 0.
     silent = jax.tree.map(np.zeros_like, sine_maml.initial_params(jax.random.key(0)))

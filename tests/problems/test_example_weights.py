@@ -161,3 +161,11 @@ def test_a_model_with_leaves_that_are_not_floats():
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         jaxcso.solve_inner(ridge(**options), jaxcso.InnerLoop(optax.sgd(0.1), 1), jnp.ones(ROWS), KEY)
+
+
+def test_scores_far_from_a_minimum_or_of_a_diverged_run_come_with_a_warning():
+    problem = jaxcso.problems.example_weights(lambda w, row: (w - row) ** 2, 0.0, np.array([2.0, 4.0]), np.ones(1))
+    with pytest.warns(RuntimeWarning, match="50% of that at the start"):
+        problem.influence_scores(1.5)
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        problem.unrolled_scores(jaxcso.InnerLoop(optax.sgd(100.0), 50), jax.random.key(0))

@@ -91,6 +91,7 @@ def test_sigterm_saves_and_ends_the_process_whose_folder_nobody_else_could_use(f
     chex.assert_trees_all_equal(run(stopped_at + 100, checkpoint=folder), run(stopped_at + 100), strict=True)
 
 
+@pytest.mark.slow
 def test_a_kill_in_the_middle_of_a_save_and_a_ctrl_c_lose_nothing(folder):
     with start_child(folder) as child:
         try:

@@ -417,3 +417,18 @@ BAD = {
 def test_bad_input_is_named(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD[message]()
+
+
+def test_resuming_through_a_new_wrapper_of_a_half_used_iterator_warns():
+    def make_estimator(item):
+        return jaxcso.Estimator(lambda x: (), lambda key, x, state: (item, state, jaxcso.Info(x, 1)))
+
+    def run(steps, source, **options):
+        items = (np.float32(number) for number in source)
+        return jaxcso.run(make_estimator, optax.sgd(-1.0), 0.0, key=KEY, steps=steps, data=items, **options)
+
+    half_used = iter(range(20))
+    first = run(3, half_used)
+    assert run(6, range(20), resume=first).params == 15
+    with pytest.warns(RuntimeWarning, match="begins with another item"):
+        run(6, half_used, resume=first)

@@ -59,6 +59,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 def test_running_on_past_convergence_changes_nothing_and_costs_nothing(x64):
     functions, starts, minimisers = zip(*CASES.values(), strict=True)
@@ -90,6 +91,7 @@ def warm_started(steps):
     return dataclasses.replace(jaxcso.aid(problem, descent(steps, warm_start=True), steps=3), deterministic=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("optimizer", "inner_steps"), [(LBFGS, 8), (BACKTRACKING, 60)], ids=["zoom", "backtracking"])
 def test_a_warm_start_follows_the_search_even_if_its_solves_are_short(optimizer, inner_steps):
     result = jaxcso.run(warm_started(inner_steps), optimizer, jnp.zeros(3), key=KEY, steps=100)

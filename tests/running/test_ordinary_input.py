@@ -93,6 +93,7 @@ def test_a_rate_set_in_the_state_is_kept(tmp_path):
     assert_close(run(optimizer=optimizer, steps=3, checkpoint=tmp_path).params, 0.8 * 0.5 * 0.5 * X0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["average", "random"])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 def test_strict_promotion(output, dtype, float64):

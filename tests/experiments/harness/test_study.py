@@ -183,6 +183,7 @@ def test_vectorised_trials_share_a_program_and_keep_their_own_values(study, lane
     assert last == pytest.approx(4 * first)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators get threads")
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="cores cannot be assigned here")
 def test_workers_run_in_other_processes_on_their_share_of_the_cores(tmp_path, monkeypatch):
