@@ -1,11 +1,13 @@
 """Problems with exact answers, and the statistics that tests compare them by."""
 
 import dataclasses
+import importlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxcso
@@ -83,3 +85,9 @@ def assert_close(actual, expected, tolerance=1e-5):
 def temporary_bytes(estimator, x):
     compiled = jax.jit(estimator.estimate).lower(KEY, x, estimator.init(x)).compile()
     return compiled.memory_analysis().temp_size_in_bytes
+
+
+def import_with_nnx(module):
+    """Flax NNX reads private parts of jax, so its newest release can fail to import on the newest jax."""
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return importlib.import_module(module)

@@ -9,12 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from hypothesis import strategies
 from jax.experimental import sparse
 
 import jaxcso
-from tests.support import CURVATURE, HYPERGRADIENT, KEY, assert_close, descent, estimate, lower_bound, quadratic
+from tests.support import (
+    CURVATURE,
+    HYPERGRADIENT,
+    KEY,
+    assert_close,
+    descent,
+    estimate,
+    import_with_nnx,
+    lower_bound,
+    quadratic,
+)
 
 
 def floats(tree):
@@ -92,9 +101,14 @@ def equinox_model():
     return eqx.nn.Sequential([eqx.nn.MLP(2, 1, 3, 1, key=KEY), eqx.nn.Dropout(0.25)])
 
 
+def nnx_model():
+    nnx = import_with_nnx("flax.nnx")
+    return nnx.state(nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1))))
+
+
 MODELS = {
     "linen": lambda: jax.jit(nn.Dense(3).init)(KEY, jnp.ones(2)),
-    "nnx": lambda: nnx.state(nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))),
+    "nnx": nnx_model,
     "equinox": equinox_model,
 }
 

@@ -13,7 +13,6 @@ import optax
 import jaxcso
 from experiments.benchmark.contenders import KEY
 from experiments.benchmark.timing import Contender, Workload
-from experiments.models.transformer import language_model
 
 Item = dict[str, Any]
 Maker = Callable[[Item], jaxcso.Estimator]
@@ -86,6 +85,8 @@ def tiny(steps: int) -> list[Contender]:
 
 def transformer(steps: int) -> list[Contender]:
     """MAML with one inner step, on a transformer of 136,000 parameters and batches of 8 rows of 64 bytes."""
+    from experiments.models.transformer import language_model  # Flax NNX does not import on every jax
+
     init, losses = language_model()
 
     def make_estimator(item: Item) -> jaxcso.Estimator:

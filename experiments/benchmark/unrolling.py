@@ -13,7 +13,6 @@ import jaxcso
 from experiments.benchmark import timing
 from experiments.benchmark.contenders import KEY
 from experiments.benchmark.timing import Contender, Row, Workload
-from experiments.models.transformer import BYTES, language_model
 
 STEPS, ROWS, LENGTH = 32, 8, 64
 ADAM = optax.adam(1e-3, eps_root=1e-10)
@@ -21,6 +20,8 @@ ADAM = optax.adam(1e-3, eps_root=1e-10)
 
 def problem_of(steps: int, rows: int, **sizes: int) -> jaxcso.BilevelProblem:
     """x has a weight for each row of a batch. The text is random, since only its shape matters here."""
+    from experiments.models.transformer import BYTES, language_model  # Flax NNX does not import on every jax
+
     init, losses = language_model(**sizes)
     text = jnp.asarray(
         np.random.default_rng(0).integers(BYTES, size=(steps + 1, rows, sizes["length"] + 1), dtype="u1")

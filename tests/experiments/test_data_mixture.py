@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments import data_mixture
 from experiments.__main__ import main
 from experiments.data.newsgroups import Texts
+from tests.support import import_with_nnx
+
+data_mixture = import_with_nnx("experiments.data_mixture")
 
 
 @pytest.mark.parametrize("weights", [(0.1, 0.2, 0.65, 0.05), data_mixture.FIXED_WEIGHTS["dropped"]])
