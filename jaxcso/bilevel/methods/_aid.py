@@ -75,7 +75,7 @@ def aid(
         solution = oracle.solve(x, y, batch.solve)
         f = oracle.mean_outer(x, solution.y, batch.outer)
         system = LinearSystem(oracle, solution, f.grad_y, batch, damping)
-        solved = linear.solve(system, solution, last_v, oracle.count)
+        solved = linear.solve(system, solution, last_v, oracle.count)  # Hv = f_y; both iterations are in _linear.py
         return Step(
             sub(f.grad_x, system.cross_term(solved.v)),
             solution,

@@ -41,7 +41,7 @@ def amigo(
         solution = oracle.solve(x, y, batch.solve)
         f = oracle.outer(x, solution.y, batch.outer)
         system, a = LinearSystem(oracle, solution, f.grad_y, batch), step_size_at(oracle.count)
-        # The paper's z is -v.
+        # Our v is minus the paper's z.
         v = jax.lax.fori_loop(0, steps, lambda i, v: add_scaled(v, -a, sub(system.hessian(i)(v), system.b)), v)
         return Step(sub(f.grad_x, system.cross_term(v)), solution, v, outer=f, linear_residual=system.residual(v))
 

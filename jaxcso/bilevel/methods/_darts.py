@@ -14,7 +14,7 @@ from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
 from jaxcso.bilevel._products import differenced_derivatives
 from jaxcso.bilevel._review import Assumptions
 
-_RADIUS = 0.01  # e |w|
+_RADIUS = 0.01  # e |w|, unless y is so large that its dtype needs more
 
 
 def darts(

@@ -56,6 +56,7 @@ def hozog(
 
         mean, solution = probes.mean(along)
         gradient = mean if h is None else optax.tree.add(h, mean)
+        # The mean is e/Q, so with orthogonal directions this is h + e/d.
         h = None if h is None else add_scaled(h, plan.learning_rate(x), mean)
         return Step(gradient, solution, h, outer=f)
 

@@ -46,7 +46,7 @@ def pzobo(
             through convolutions.
         control_variate: Whether to carry an estimate h of the indirect term, and probe only for its error. The mean
             stays. The variance then follows the error of h, not the size of the gradient, so on a problem without
-            samplers it vanishes as x settles. h learns a share Q/dim(x) a step, and x must not outrun it.
+            samplers it vanishes as x settles. h learns at most a share Q/dim(x) a step, and x must not outrun it.
 
     Example:
         >>> estimator = jaxcso.pzobo(bilevel_problem, jaxcso.InnerLoop(optax.sgd(0.2), 50), directions=5000)
@@ -74,6 +74,7 @@ def pzobo(
 
         mean, solution = probes.mean(along)
         indirect = mean if h is None else optax.tree.add(h, mean)
+        # The mean is e/Q, so with orthogonal directions this is h + e/d.
         h = None if h is None else add_scaled(h, plan.learning_rate(x), mean)
         return Step(optax.tree.add(f.grad_x, indirect), solution, h, outer=f)
 

@@ -65,7 +65,7 @@ def saba(
     outer_batches, outer_rows = checks.stacked("outer_batches", outer_batches)
 
     def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, memory: dict[str, Any]) -> Step:
-        a, v = step_size_at(oracle.count), memory["v"]  # the paper's v is -v
+        a, v = step_size_at(oracle.count), memory["v"]  # our v is minus the paper's
         (inner_row, _), (outer_row, _) = batch.inner, batch.outer
         g = oracle.inner(x, y, batch.inner)
         f = oracle.outer(x, y, batch.outer)

@@ -53,7 +53,7 @@ def soba(
         a = step_size_at(oracle.count)
         g = oracle.inner(x, y, batch.inner)
         f = oracle.outer(x, y, batch.outer)
-        Jv, Hv = g.products(v)  # the paper's v is -v
+        Jv, Hv = g.products(v)  # our v is minus the paper's
         y = add_scaled(y, -a, g.grad_y) if optimizer is None else oracle.descend(x, y, g.grad_y, batch.inner)
         v = add_scaled(v, -a, sub(Hv, f.grad_y))
         return Step(sub(f.grad_x, Jv), y, v, outer=f, linear_residual=relative_residual(Hv, f.grad_y))
