@@ -109,7 +109,9 @@ def test_bilevel_default_reference_shows_the_bias_of_a_warm_start():
     assert report.warnings == ()
 
 
-NESTED = jaxcso.CSOProblem(lambda key: 0.0, lambda key, xi: 0.0, lambda x, xi, eta: x[0], lambda x, xi, mean: mean)
+NESTED = jaxcso.CSOProblem(
+    jax.random.uniform, lambda key, xi: jax.random.uniform(key), lambda x, xi, eta: x[0], lambda x, xi, mean: mean
+)
 SAMPLED = jaxcso.BilevelProblem(
     lambda x, y, b: y @ y, lambda x, y, b: y @ y, jnp.zeros_like, sample_inner=lambda key: 0
 )
@@ -135,7 +137,6 @@ SAMPLED = jaxcso.BilevelProblem(
         ({"problem": NESTED, "x": np.zeros(10**6, np.float32), "reference": None, "outer_samples": 10**9}, "memory"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:sample_outer returns")
 def test_bad_input(changes, message):
     arguments = {"problem": None, "x": X, "estimators": [noisy(0, 1)], "key": KEY, "reference": X}
     with pytest.raises((TypeError, ValueError), match=message):

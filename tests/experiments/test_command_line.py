@@ -4,6 +4,7 @@ import pytest
 
 from experiments import __main__ as command_line
 from experiments.harness.options import parse
+from tests.support import import_with_nnx
 
 
 def test_no_arguments_list_every_experiment(capsys):
@@ -14,6 +15,8 @@ def test_no_arguments_list_every_experiment(capsys):
 
 @pytest.mark.parametrize("name", sorted(set(command_line.EXPERIMENTS) - {"benchmark"}))
 def test_each_experiment_explains_its_options(name, capsys):
+    if name == "data-mixture":
+        import_with_nnx("experiments.data_mixture")
     with pytest.raises(SystemExit, match="0"):
         command_line.main([name, "--help"])
     assert "--seeds" in capsys.readouterr().out
