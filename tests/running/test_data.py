@@ -240,7 +240,7 @@ def test_a_save_is_made_at_every_kind_of_stop(tmp_path):
     data = LOADERS["generator"]()
     run(data, checkpoint=tmp_path, callback=lambda row, result: row["step"] == 16)
     assert saved()["steps"] == 16
-    assert "data" not in saved()
+    assert saved()["data"]["state"] is None
     with pytest.raises(OSError, match="callback raised"):
         run(data, checkpoint=tmp_path, callback=lambda row, result: fail())
     assert saved()["steps"] == 24
