@@ -127,6 +127,16 @@ def check_estimator(name: str, value: Any) -> None:
     checks.instance(name, value, Estimator, "an Estimator, such as jaxcso.bsgd(problem, inner_samples=10)")
 
 
+def example_estimator(
+    make_estimator: Callable[[Tree], Estimator], make_item: Callable[..., Tree], *arguments: Tree
+) -> Estimator:
+    """The estimator of an abstract task or item, `make_item(*arguments)`."""
+    made = []
+    jax.eval_shape(lambda *arguments: made.append(make_estimator(make_item(*arguments))), *arguments)
+    check_estimator("The result of make_estimator", made[0])
+    return made[0]
+
+
 def halves(estimator: Estimator) -> tuple[Callable[[jax.Array], Tree], Callable[[Tree, Tree, Any], Estimate]]:
     """`draw` and `apply` for any estimator."""
     if estimator.draw is None or estimator.apply is None:

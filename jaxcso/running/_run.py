@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxcso._core import checks
 from jaxcso._core.optimizers import check_optimizer
 from jaxcso._core.partition import Skeleton, Tree, split, split_parameters
-from jaxcso._core.protocol import Estimator, check_estimator
+from jaxcso._core.protocol import Estimator, check_estimator, example_estimator
 from jaxcso.running import _layout, _overflow
 from jaxcso.running._budget import steps_within
 from jaxcso.running._callback import Callback
@@ -117,7 +117,10 @@ def run(
     # A transfer guard is for transfers made by mistake. Those of the arguments and the history are meant.
     with jax.transfer_guard("allow"), contextlib.nullcontext() if data is None else Reader(data) as reader:
         first = None if reader is None else reader.first
-        example, maker = (estimator, None) if isinstance(estimator, Estimator) else (_made(estimator, first), estimator)
+        if isinstance(estimator, Estimator):
+            example, maker = estimator, None
+        else:
+            example, maker = example_estimator(estimator, lambda items: items.item(0), first), estimator
         steps = checks.count("steps", steps) if budget is None else steps_within(example, budget)
         spacing = Spacing.choose(record_every, steps)
         # A callback ends a chunk at every row, and draws made further ahead would be thrown away.
@@ -166,14 +169,6 @@ def _check_parts(estimator: Any, optimizer: Any, output: str, weights: Any, eval
     checks.function("evaluate", evaluate, "x", "estimator_state", optional=True)
     if weights is not None and output == "last":
         raise ValueError('weights were given with output="last", which ignores them. Pass "average" or "random".')
-
-
-def _made(make_estimator: Callable[[Tree], Estimator], first: Stack | None) -> Estimator:
-    """The estimator of an abstract item."""
-    made = []
-    jax.eval_shape(lambda items: made.append(make_estimator(items.item(0))), first)
-    check_estimator("The result of make_estimator", made[0])
-    return made[0]
 
 
 def _resumed(

@@ -12,7 +12,15 @@ from jaxcso._backend.building import build_estimator
 from jaxcso._core import checks, trees
 from jaxcso._core.doubts import CAPS
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
-from jaxcso._core.protocol import Doubts, EmptyState, Estimate, Estimator, Info, Restarting, check_estimator
+from jaxcso._core.protocol import (
+    Doubts,
+    EmptyState,
+    Estimate,
+    Estimator,
+    Info,
+    Restarting,
+    example_estimator,
+)
 from jaxcso.running._carrying import mean_and_stack
 
 _WORST_OF_TASKS = ("inner_residual", "linear_residual", *CAPS)
@@ -141,7 +149,7 @@ def over_tasks(
         cleared = batching.mean(clears_task, LazyStack.computed(lambda index: index, count), chunk_size)
         return {name: flag == 0 for name, flag in cleared.value.items()}
 
-    example = _example_estimator(make_estimator, lambda: read(draw(jax.random.key(0))[0]).take(0))
+    example = example_estimator(make_estimator, lambda: read(draw(jax.random.key(0))[0]).take(0))
     if example.stateful and not carry_state:
         raise ValueError(
             f"make_estimator returned {example!r}, which is stateful: it is only right when its state is carried, and "
@@ -160,11 +168,3 @@ def over_tasks(
         deterministic=sample_task is None and example.deterministic,
         review=None if example.review is None else review,
     )
-
-
-def _example_estimator(make_estimator: Callable[[Tree], Estimator], make_task: Callable[[], Tree]) -> Estimator:
-    """The estimator of an abstract task, good only for reading its attributes."""
-    made = []
-    jax.eval_shape(lambda: made.append(make_estimator(make_task())))
-    check_estimator("The result of make_estimator", made[0])
-    return made[0]
