@@ -8,6 +8,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import threadpoolctl
 
 from experiments.harness.errors import show_each_warning_once
 from experiments.harness.machine import usable_cores
@@ -44,5 +45,7 @@ def _settle(shares: Any, double_precision: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # on Ctrl-C, leave the talking to the parent
     show_each_warning_once()
     jax.config.update("jax_enable_x64", double_precision)
+    share = shares.get()
+    threadpoolctl.threadpool_limits(len(share))  # NumPy sized its pool for all the cores, and spare threads spin
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, shares.get())  # before XLA sizes its thread pool
+        os.sched_setaffinity(0, share)  # before XLA sizes its thread pool

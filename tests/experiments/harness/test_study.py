@@ -188,9 +188,12 @@ def test_vectorised_trials_share_a_program_and_keep_their_own_values(study, lane
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators get threads")
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="cores cannot be assigned here")
 def test_workers_run_in_other_processes_on_their_share_of_the_cores(tmp_path, monkeypatch):
-    source = (
-        "import os\ndef trial(settings, seed): return {'pid': os.getpid(), 'cores': sorted(os.sched_getaffinity(0))}"
-    )
+    source = """
+import os, threadpoolctl
+def trial(settings, seed):
+    threads = max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+    return {"pid": os.getpid(), "cores": sorted(os.sched_getaffinity(0)), "threads": threads}
+"""
     (tmp_path / "whereabouts.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     toy = harness.Study("toy", harness.Settings, ["--out", str(tmp_path), "--workers", "2", "--seeds", "3"])
@@ -199,6 +202,7 @@ def test_workers_run_in_other_processes_on_their_share_of_the_cores(tmp_path, mo
     cores = sorted(os.sched_getaffinity(0))
     assert [run["seed"] for run in result.runs] == [0, 1, 2]
     assert all(run["pid"] != os.getpid() and run["cores"] in (cores[::2], cores[1::2]) for run in result.runs)
+    assert all(run["threads"] <= len(run["cores"]) for run in result.runs)
 
 
 def test_each_device_gets_a_thread():
