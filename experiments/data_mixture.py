@@ -40,7 +40,7 @@ Offer = tuple[Any, Any]  # a whole batch from each domain, and a uniform number 
 class Settings(harness.Settings):
     methods: tuple[str, ...] = harness.option(tuple(METHODS), "mixtures to compare", quick=("learned", "equal"))
     seeds: int = harness.option(3, "runs of each mixture", quick=1)
-    steps: int = harness.option(800, "AdamW steps", quick=200)
+    steps: int = harness.option(800, "AdamW steps", quick=100)
     rates: tuple[float, ...] = harness.option(
         (0.003, 0.01, 0.03), "AdamW's peak rates to try", quick=(0.01,), swept=True
     )

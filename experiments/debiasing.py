@@ -29,7 +29,6 @@ CHALLENGER = "stratified-jackknife"
 # The middle of a method's three m, as a multiple of BSGD's. For MLMC it is the size of the top level.
 SIZE_FACTORS = {"bsgd": 1, "jackknife": 1 / 4, "mlmc": 2, "stratified-bsgd": 1 / 4, "stratified-jackknife": 1 / 8}
 MLMC_BASE = 8
-TIMED_RUNS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +86,7 @@ class Settings(harness.Settings):
     long_budget: int = harness.option(10**7, "draws in a long run", quick=10**6, swept=True)
     seeds: int = harness.option(16, "runs of each configuration; a network gets a quarter", quick=4)
     tuning_seeds: int = harness.option(3, "runs of each candidate; a network gets one", quick=1, swept=True)
+    timed_runs: int = harness.option(5, "runs behind each time; 0 skips the equal-time table", quick=0, or_zero=True)
 
     def __post_init__(self) -> None:
         if min(self.budget, self.long_budget) < 10**5:
@@ -151,7 +151,7 @@ def tuned(study: harness.Study[Settings], cell: harness.Cell) -> harness.Result:
 
 def timed(settings: Settings, seed: int, **cell: Any) -> harness.Run:
     """The median time of a few more runs, made in a row."""
-    runs = [harness.run_together(trial, settings, [seed], [cell])[0] for _ in range(TIMED_RUNS)]
+    runs = [harness.run_together(trial, settings, [seed], [cell])[0] for _ in range(settings.timed_runs)]
     return {"seconds": float(np.median([run[harness.time_axis()[0]] for run in runs]))}
 
 
@@ -205,8 +205,10 @@ def figure(results: list[harness.Result], settings: Settings) -> Figure:
 
 def at_equal_draws(study: harness.Study[Settings], problem: str, budget: int) -> dict[str, harness.Result]:
     settings = study.settings
-    methods = [name for name in settings.methods if name != "mlmc" or problem in settings.in_depth]
-    methods = [name for name in methods if budget == settings.budget or name in ("bsgd", CHALLENGER)]
+    methods = [name for name in settings.methods if budget == settings.budget or name in ("bsgd", CHALLENGER)]
+    if "mlmc" in methods and problem not in settings.in_depth:
+        print(f"MLMC is left out on {problem}; add that problem to --in-depth to run it", flush=True)
+        methods.remove("mlmc")
     return {name: tuned(study, {"problem": problem, "method": name, "budget": budget}) for name in methods}
 
 
@@ -219,7 +221,8 @@ def main(argv: list[str]) -> None:
             best = at_equal_draws(study, problem, budget)
             results += best.values()
             draw_rows += [row(result, best.get("bsgd")) for result in best.values()]
-            if problem in settings.in_depth and budget == settings.long_budget and {"bsgd", CHALLENGER} <= best.keys():
+            is_timed = settings.timed_runs and problem in settings.in_depth and budget == settings.long_budget
+            if is_timed and {"bsgd", CHALLENGER} <= best.keys():
                 pair = best["bsgd"], at_equal_time(study, best["bsgd"], best[CHALLENGER])
                 time_rows += [row(result, pair[0]) | {"seconds": seconds(study, result)} for result in pair]
     study.table("At equal draws: mean ± standard error over seeds", draw_rows)

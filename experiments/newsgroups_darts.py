@@ -41,6 +41,7 @@ class Settings(harness.Settings):
     rates: tuple[float, ...] = harness.option((0.03, 0.1, 0.3), "Adam's rates to try", quick=(0.1,), swept=True)
     batch_size: int = harness.option(128, "messages in a batch")
     inner_steps: int = harness.option(5, "steps of the inner loop; DARTS takes one")
+    records: int = harness.option(10, "scores along a run", quick=2)
 
 
 class Split(NamedTuple):
@@ -118,7 +119,7 @@ def trial(settings: Settings, seed: int, *, method: str, rate: float, hold_out: 
         linear.zeros(data["inner"].features.shape[1], GROUPS),
         key=jax.random.key(seed),
         steps=settings.steps,
-        records=1 if hold_out else 10,
+        records=1 if hold_out else settings.records,
         evaluate=lambda x, _: dict(zip(names, score(x, data), strict=True)),
     )
 

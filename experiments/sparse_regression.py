@@ -33,7 +33,7 @@ class Settings(harness.Settings):
     data: tuple[str, ...] = harness.option(("diabetes", "synthetic"), "data sets", quick=("synthetic",), swept=True)
     seeds: int = harness.option(10, "splits of diabetes, and draws of the synthetic data", quick=2)
     features: int = harness.option(1000, "features of the synthetic data", quick=100)
-    solves: int = harness.option(20, "solves a fold for each stage of tuning")
+    solves: int = harness.option(20, "solves a fold for each stage of tuning", quick=10)
 
     def __post_init__(self) -> None:
         if self.features < RELEVANT or self.solves < 2:

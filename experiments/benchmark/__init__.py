@@ -22,7 +22,7 @@ PEERS = ("equinox", "torch", "torchopt", "jaxopt", "optimistix")
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments benchmark", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
-    parser.add_argument("--quick", action="store_true", help="fewer rounds, and by default only logistic and sine")
+    parser.add_argument("--quick", action="store_true", help="fewer rounds, and by default only logistic")
     parser.add_argument("--data-dir", type=Path, help="a folder with MNIST and 20 Newsgroups, in place of downloads")
     parser.add_argument("--out", type=Path, default=Path("results"), help="where to write the JSON and the plot")
     options = parser.parse_args(argv)
@@ -31,7 +31,7 @@ def main(argv: list[str]) -> None:
     options.out.mkdir(parents=True, exist_ok=True)
 
     tables: dict[str, list[Row]] = {}
-    for part in options.parts or (WORKLOADS[:2] if options.quick else PARTS):
+    for part in options.parts or (WORKLOADS[:1] if options.quick else PARTS):
         # Accelerators round products by default, and each library in its own way.
         with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
             tables[part] = measure(part, options.data_dir, rounds=3 if options.quick else 7)

@@ -12,6 +12,7 @@ import jaxcso
 from experiments import (
     black_box,
     debiasing,
+    harness,
     invariant_logistic,
     pharmacokinetic_design,
     rates,
@@ -60,6 +61,15 @@ def test_bsgd_stops_at_its_exact_limit_in_the_debiasing_problem(report, monkeypa
     options = "--problems utility --methods bsgd --budget 4e5 --long-budget 4e5 --seeds 6 --tuning-seeds 1"
     (result,) = report(debiasing, options)["results"]
     assert_mean([run["gap"] for run in result["runs"]], exact)
+
+
+def test_debiasing_says_where_it_leaves_mlmc_out(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(debiasing, "tuned", lambda study, cell: None)
+    study = harness.Study("debiasing", debiasing.Settings, ["--methods", "bsgd", "mlmc", "--out", str(tmp_path)])
+    assert list(debiasing.at_equal_draws(study, "utility", 10**6)) == ["bsgd", "mlmc"]
+    assert "left out" not in capsys.readouterr().out
+    assert list(debiasing.at_equal_draws(study, "cvar", 10**6)) == ["bsgd"]
+    assert "MLMC is left out on cvar" in capsys.readouterr().out
 
 
 @pytest.mark.slow
