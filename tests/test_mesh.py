@@ -100,6 +100,7 @@ def test_a_mesh_inside_jit_and_vmap():
     assert_close(solve_all(AUTOMATIC), solve_all(None))
 
 
+@pytest.mark.slow
 def test_a_users_own_shard_map_is_right_or_refused():
     estimator, keys, rows = SPLIT["outer samples"](2), jax.random.split(KEY, 4), jax.P("devices")
 

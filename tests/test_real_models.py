@@ -139,6 +139,7 @@ def test_integer_leaves_pass_through_a_stock_optax_loop():
     assert_halved(optax.apply_updates(params, updates), params)
 
 
+@pytest.mark.slow
 def test_bfloat16_is_averaged_in_float32():
     counting = jaxcso.Estimator(
         lambda x: 0, lambda key, x, t: (jnp.where(t == 999, -1, 0).astype(x.dtype), t + 1, jaxcso.Info(x, 1))
@@ -187,6 +188,7 @@ def test_a_dropout_mask_stays_fixed_within_a_cg_solve_and_a_difference(hessian):
     assert info.linear_residual < 1e-3
 
 
+@pytest.mark.slow
 def test_no_tasks_batch_statistics_reach_another_and_padding_is_masked():
     model = nn.BatchNorm(use_running_average=False)
     variables = model.init(KEY, jnp.ones((2, 1)))
@@ -204,6 +206,7 @@ def test_no_tasks_batch_statistics_reach_another_and_padding_is_masked():
     assert_close(together, jax.tree.map(lambda a, b: (a + b) / 2, *apart), 1e-4)
 
 
+@pytest.mark.slow
 def test_sparse_data_is_never_made_dense():
     size = 10**6  # its dense form would take 4 TB
     matrix = sparse.BCOO((jnp.sqrt(CURVATURE), jnp.array([[0, 0], [5, 1], [size - 1, 2]])), shape=(size, size))
@@ -215,6 +218,7 @@ def test_sparse_data_is_never_made_dense():
     assert_close(1 - result.params, HYPERGRADIENT, 1e-4)
 
 
+@pytest.mark.slow
 def test_stacked_sparse_batches():
     def task(matrix):
         return jaxcso.itd(quadratic(inner_loss=lambda x, y, batch: y @ (matrix @ y) / 2 - x @ y), descent())

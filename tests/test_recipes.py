@@ -63,6 +63,7 @@ def test_the_strongly_convex_recipe_follows_its_exact_mean_path():
     )
 
 
+@pytest.mark.slow
 def test_a_recipe_projects_and_runs_to_a_budget():
     recipe = recipes.convex(lower_bound(spread=0.0), steps=4, projection=lambda z: jnp.minimum(z, 0.25))
     result = recipe.run(0.0, key=KEY, budget=16)  # batches of 1, 2, 2, 2, 3

@@ -53,6 +53,7 @@ def test_proximal_maml_over_sampled_tasks():
     assert_mean((samples + 0.5) ** 2, 1 / 16 / 4, resolves=0.003)  # four independent tasks
 
 
+@pytest.mark.slow
 def test_each_task_has_its_own_key_and_draws_add_up():
     estimator = jaxcso.over_tasks(lambda task: jaxcso.bsgd(lower_bound(), inner_samples=4), jax.random.uniform, tasks=8)
     assert_mean((gradients(estimator, 0.0, 2000) + 1) ** 2, 1 / 8, resolves=0.02)
@@ -64,6 +65,7 @@ def test_a_nan_residual_is_not_lost_in_the_maximum():
     assert np.isnan(estimate(estimator, 1.0)[2].inner_residual)
 
 
+@pytest.mark.slow
 def test_chunks_bound_the_memory():
     few, many = (
         temporary_bytes(jaxcso.over_tasks(maml, jax.random.normal, tasks=tasks, chunk_size=4), jnp.ones(10_000))

@@ -104,6 +104,7 @@ CIRCLE = jaxcso.BilevelProblem(
 )
 
 
+@pytest.mark.slow
 def test_bome_finds_the_best_of_many_minimisers_where_aid_does_not():
     rate, inner = optax.cosine_decay_schedule(0.2, 2000), descent(10, 0.5)
     result = jaxcso.run(jaxcso.bome(CIRCLE, inner, step_size=rate), optax.sgd(rate), 1.0, key=KEY, steps=2000)

@@ -18,6 +18,7 @@ def rows_of(sampler, steps, key=KEY):
     return np.asarray(jax.jit(jax.vmap(sampler.sample, (None, 0)))(key, np.asarray(steps, np.int32)))
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=5)
 @hypothesis.given(strategies.integers(1, 300), strategies.floats(0, 1))
 def test_every_pass_gives_each_row_once_whatever_the_remainder(rows, share):
@@ -96,6 +97,7 @@ def test_a_single_loop_goes_on_through_both_sequences():
     assert sequences(lambda problem: jaxcso.soba(problem, step_size=0.1)) == [counting(3), counting(3)]
 
 
+@pytest.mark.slow
 def test_product_batches_over_epochs_give_the_full_data_hypergradient():
     rows = np.random.default_rng(0).normal(size=(12, 3)).astype(np.float32)
 

@@ -120,6 +120,7 @@ def test_mixed_mode_gives_it_too(options, always_mixed, float64):
     assert_close(estimate(jaxcso.itd(PROBLEM, WHOLE, **options), X)[0], plain_gradient(), 1e-10)
 
 
+@pytest.mark.slow
 def test_mixed_mode_with_features_a_rate_from_the_value_and_tasks(always_mixed, monkeypatch):
     def adapt_to(target):
         problem = quadratic(

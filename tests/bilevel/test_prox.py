@@ -99,6 +99,7 @@ def test_a_function_of_y_alone_is_a_projection(projection, expected):
     assert_close(estimate(estimator, np.array([2.0, 1.0, 1.0]))[0], np.array(expected))
 
 
+@pytest.mark.slow
 def test_a_vertex_of_the_simplex_has_no_gradient_and_no_doubt():
     problem = quadratic(inner_prox=optax.projections.projection_simplex)
     estimator, x = jaxcso.aid(problem, ProximalGradient(100), steps=50, tolerance=1e-5), np.array([5.0, 1.0, 1.0])

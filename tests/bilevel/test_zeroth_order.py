@@ -48,6 +48,7 @@ def test_follows_x_into_the_inner_start(method):
     assert_mean(gradients(estimator, 1.0, 20_000), 0.531441, resolves=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [jaxcso.pzobo, jaxcso.hozog])
 def test_batch_noise_cancels_between_the_inner_runs(method):
     # y is linear in the noise and f in y, so shared batches leave the noiseless estimate. Others would add 100/mu.
@@ -91,6 +92,7 @@ def test_bfloat16_is_widened():
     assert_mean(gradients(estimator, jnp.ones(3, jnp.bfloat16), 10_000), HYPERGRADIENT, resolves=0.08)
 
 
+@pytest.mark.slow
 def test_chunks_of_directions_give_the_same_estimate_in_bounded_memory():
     assert_close(
         *(estimate(jaxcso.pzobo(quadratic(), descent(), directions=7, chunk_size=size), ONES)[0] for size in (None, 3)),
@@ -169,6 +171,7 @@ def on_features(features):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options", "inner"),
     [(jaxcso.pzobo, {"directions": 3}, {"tolerance": 0.1}), (jaxcso.hozog, {"central": True}, {})],
@@ -181,6 +184,7 @@ def test_solving_all_points_in_one_loop_changes_nothing(method, options, inner, 
     assert programs[0].count(" tan ") < programs[1].count(" tan ")
 
 
+@pytest.mark.slow
 def test_one_direction_needs_no_batching_rule():
     doubled = jax.extend.core.Primitive("doubled")
     doubled.def_abstract_eval(lambda x: x)

@@ -82,6 +82,7 @@ def test_memory_does_not_follow_large_sample_counts():
     assert memory(inner_samples=100, outer_samples=10**8) < 256e6
 
 
+@pytest.mark.slow
 def test_a_growing_batch_works_on_twice_its_draws_and_not_on_the_cap():
     evaluated = []
 
@@ -122,6 +123,7 @@ def test_a_schedule_does_not_wrap_around(schedule, sizes):
     assert_close(jax.jit(estimator.estimate)(KEY, 0.7, late)[0], fixed)
 
 
+@pytest.mark.slow
 def test_a_scheduled_estimate_has_the_derivatives_of_a_fixed_one_under_vmap_over_data():
     def slopes(options, scale):
         problem = dataclasses.replace(log_mean_exp_problem(), inner=lambda x, xi, eta: scale * x * eta)
@@ -135,6 +137,7 @@ def test_a_scheduled_estimate_has_the_derivatives_of_a_fixed_one_under_vmap_over
     assert_close(scheduled, fixed)
 
 
+@pytest.mark.slow
 def test_lbfgs_solves_the_sample_average_exactly():
     objective = jaxcso.saa(lower_bound(), KEY, inner_samples=4, outer_samples=20_000, chunk_size=7000)
     solver = optax.lbfgs()

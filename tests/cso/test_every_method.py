@@ -68,6 +68,7 @@ def test_a_complex_value_acts_as_its_two_parts(name, pool):
     assert_close(*map(second_step, waves(pool)), 1e-4)
 
 
+@pytest.mark.slow
 def test_diagnose_measures_a_complex_value_as_its_two_parts_under_strict_promotion():
     def measured(problem):
         with jax.numpy_dtype_promotion("strict"):

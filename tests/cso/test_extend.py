@@ -85,6 +85,7 @@ def test_it_removes_the_bias_of_a_quadratic_through_inner_mean():
     assert_mean(gradients(quenouille(problem), 2.0, 20_000), 2 - 1, resolves=0.2)  # BSGD's mean is 3.67
 
 
+@pytest.mark.slow
 def test_it_gives_the_same_estimate_on_a_mesh():
     estimator = quenouille(dataclasses.replace(lower_bound(), pool="logmeanexp"), outer_samples=6)
     alone = estimate(estimator, 0.7)

@@ -10,6 +10,7 @@ from tests.support import KEY, assert_close, assert_mean, estimate, gradients, l
 STORED = jnp.array([-2.0, 0.0, 1.0, 5.0])
 
 
+@pytest.mark.slow
 def test_measured_bias_falls_with_slope_minus_one_for_bsgd_and_minus_two_for_the_jackknife(float64):
     # The inner mean is 0, so F' = 0 and an estimate's mean is its bias. Each power of u shows one order of it alone.
     def power(exponent):
@@ -58,6 +59,7 @@ def test_log_mean_exp_levels_add_up_to_the_top_level():
     assert_mean(gradients(estimator, np.log(3), 20_000), expected, resolves=0.02)
 
 
+@pytest.mark.slow
 def test_random_levels_do_only_the_work_of_the_level_drawn():
     evaluated = []
 

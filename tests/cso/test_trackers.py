@@ -49,6 +49,7 @@ def test_rows_are_distinct_and_equally_likely():
     assert_mean(seen, 3 / 5, resolves=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["mean", "logmeanexp"])
 def test_a_repeated_row_takes_the_mean_of_its_updates(pool):
     problem = dataclasses.replace(lower_bound(), pool=pool)
@@ -97,6 +98,7 @@ def test_no_step_copies_the_table(method):
     assert not re.findall(r"\[12345\]\S* copy\(", text)
 
 
+@pytest.mark.slow
 def test_sox_finds_the_minimiser_with_one_inner_draw():
     estimator = jaxcso.sox(lower_bound(), POINTS, inner_samples=1, outer_samples=5, rate=0.05)
     run = jax.vmap(lambda key: jaxcso.run(estimator, optax.sgd(0.01), 0.0, key=key, steps=1500).params)

@@ -8,11 +8,13 @@ from experiments.benchmark import contenders, loader, logistic, sine, timing
 from experiments.benchmark.timing import Contender, Workload
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", [logistic, sine], ids=["logistic", "sine"])
 def test_the_hand_written_scan_has_the_librarys_gradient(workload):
     assert timing.check_agreement(Workload("pair", workload.pair(1)))[1] < 1e-5
 
 
+@pytest.mark.slow
 def test_as_transform_in_a_scan_makes_the_steps_of_run():
     own, (library, scan) = logistic.pair(3, contenders.in_own_scan)[0], logistic.pair(3)
     assert timing.check_agreement(Workload("pair", [own, scan]))[1] < 1e-5

@@ -78,6 +78,7 @@ def test_unrolling_gives_the_differences_of_retraining_on_shuffled_batches(float
     np.testing.assert_allclose(problem.unrolled_scores(inner, KEY, max_states=max_states), differences.T, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_an_estimator_gives_the_mean_score_and_warns_of_part_of_a_pass():
     problem, trained, ones = ridge(batch_size=4), jaxcso.Solver(lambda x, y0, batch: SOLUTION), jnp.ones(ROWS)
     estimator = jaxcso.aid(problem, trained, steps=3, product_batches=3)
@@ -108,6 +109,7 @@ def compiled(scores, test_rows):
     return jax.jit(lambda: scores(network(64, test))).lower().compile()
 
 
+@pytest.mark.slow
 def test_test_rows_share_the_stored_states():
     inner = jaxcso.InnerLoop(optax.sgd(0.1), 500)
     few, many = (

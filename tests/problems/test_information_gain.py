@@ -25,6 +25,7 @@ def toss(key, design, theta):
     return jax.random.bernoulli(key, jax.nn.sigmoid(design * theta))
 
 
+@pytest.mark.slow
 def test_gaussian_gain_and_its_gradient(assert_mean):
     problem = information_gain(
         lambda design, theta, y: -jnp.sum((y - gains(design) * theta) ** 2) / 2,

@@ -126,6 +126,7 @@ class Tuner:
         return x + 3
 
 
+@pytest.mark.slow
 def test_an_estimator_whose_black_box_refers_back_to_it_is_freed():
     tuner = Tuner()
     assert one_step(tuner.estimator) == 3

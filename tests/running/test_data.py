@@ -108,6 +108,7 @@ def interruptible():
     signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.slow
 def test_it_is_the_loop_over_a_jitted_step_and_warns_of_no_sampler():
     items = list(itertools.islice(grain_child.loader(), 45))
     make, optimizer = grain_child.make_estimator, grain_child.OPTIMIZER

@@ -28,6 +28,7 @@ def rosenbrock(x):
     return 1 + 100 * (x[1] - x[0] ** 2) ** 2 + (1 - x[0]) ** 2
 
 
+@pytest.mark.slow
 def test_the_steps_are_those_of_optax_with_no_estimate_to_spare(float64):
     @jax.jit
     def step(x, state):
@@ -74,6 +75,7 @@ def test_running_on_past_convergence_changes_nothing_and_costs_nothing(x64):
     assert not np.asarray(results.history["estimates"])[:, 200:].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("x64", "promotion"), [(True, "standard"), (False, "strict")])
 def test_narrow_parameters_and_strict_promotion(x64, promotion):
     estimator = exact(lambda x: jnp.cosh(x["w"].astype(float) - 1))
@@ -81,6 +83,7 @@ def test_narrow_parameters_and_strict_promotion(x64, promotion):
         assert_close(jaxcso.run(estimator, LBFGS, {"w": jnp.float32(3)}, key=KEY, steps=30).params, {"w": 1}, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_start_that_is_not_finite_is_a_divergence():
     with pytest.warns(RuntimeWarning, match="diverged at step 0"):
         assert jaxcso.run(exact(jnp.log), LBFGS, -1.0, key=KEY, steps=3).params == -1

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxcso
 from tests.support import assert_close
@@ -44,6 +45,7 @@ def count_lines(source):
     return sum(bool(line.strip()) for line in source.splitlines())
 
 
+@pytest.mark.slow
 def test_the_example_agrees_with_plain_jax_and_is_as_short_as_it_says():
     setting, job = re.findall(r"^```python\n(.*?)^```", SECTION, re.DOTALL | re.MULTILINE)
     names = {"jax": jax, "jnp": jnp, "np": np, "optax": optax, "jaxcso": jaxcso}

@@ -26,6 +26,7 @@ def noisy_pzobo():
     return jaxcso.pzobo(problem, descent(3, warm_start=True), smoothing=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "x0"), [(BSGD, jnp.zeros(())), (noisy_pzobo(), jnp.ones(3))], ids=["bsgd", "pzobo"]
 )
@@ -49,6 +50,7 @@ def test_run_the_chain_and_a_hand_written_loop_agree(estimator, x0):
     assert_close((result.history["value"], chained_values, chained[0]), (values, values, hand[0]), 1e-4)
 
 
+@pytest.mark.slow
 def test_works_inside_jit_and_under_vmap_over_seeds_and_rates():
     def solve(key, rate):
         return jaxcso.run(BSGD, optax.sgd(rate), 0.0, key=key, steps=20, output="average")
