@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
-from jaxcso._core.partition import Tree, split
+from jaxcso._core.partition import Tree, is_traced, split
 from jaxcso.cso._pooling import cotangent_of_part, inner_chunk, merge, pool_block
 from jaxcso.cso._problem import CSOProblem
 
@@ -40,7 +40,7 @@ def pool_prefix(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, m: jax.
             return merge(problem, pooled, blocks[size]((floats, first), constants[size]), size / (first + size))
 
         pooled = _over_blocks(absorb, trees.widen(trees.zeros(shapes)), m, sizes)
-        return pooled, (floats, m, constants, pooled)
+        return _batched_like((floats, m, constants), pooled), (floats, m, constants, pooled)
 
     def backward(saved: Any, cotangent: Tree) -> tuple[Tree, None, None]:
         floats, m, constants, pooled = saved
@@ -54,6 +54,17 @@ def pool_prefix(problem: CSOProblem, x: Tree, xi: Tree, etas: LazyStack, m: jax.
     pooled = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
     pooled.defvjp(forward, backward)
     return trees.cast_like(pooled(floats, m, {size: blocks[size].constants for size in sizes}), shapes)
+
+
+def _batched_like(inputs: Tree, outputs: Tree) -> Tree:
+    """The outputs, each of which any `vmap` now batches if it batches an input. XLA removes these operations.
+
+    An output that all lanes shared would hand the sum of their cotangents to every lane of a custom derivative, and
+    so count once for each outer point. jax 0.10 does that in silence.
+    """
+    empties = [leaf[None][:0] for leaf in jax.tree.leaves(inputs) if is_traced(leaf)]
+    never = jnp.any(jnp.array([jnp.any(empty != empty) for empty in empties], bool))
+    return jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), outputs)
 
 
 def _block_sizes(largest: int) -> list[int]:

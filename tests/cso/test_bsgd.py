@@ -137,6 +137,20 @@ def test_a_scheduled_estimate_has_the_derivatives_of_a_fixed_one_under_vmap_over
     assert_close(scheduled, fixed)
 
 
+@pytest.mark.parametrize("chunk_size", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_schedule_counts_a_value_that_all_outer_points_share_once(chunk_size):
+    problem = jaxcso.CSOProblem(
+        sample_outer=lambda key: jax.random.rademacher(key, (), jnp.float32),
+        sample_inner=lambda key, xi: xi * jax.random.rademacher(key, (), jnp.float32),
+        inner=lambda x, xi, eta: {"own": x * eta**2, "shared": x**2},
+        outer=lambda x, xi, mean: mean["own"] + mean["shared"],
+    )
+    estimator = jaxcso.bsgd(
+        problem, inner_samples=lambda count: count + 3, max_inner_samples=4, outer_samples=5, chunk_size=chunk_size
+    )
+    assert_close(estimate(estimator, 1.5)[0], 1 + 2 * 1.5)
+
+
 @pytest.mark.slow
 def test_lbfgs_solves_the_sample_average_exactly():
     objective = jaxcso.saa(lower_bound(), KEY, inner_samples=4, outer_samples=20_000, chunk_size=7000)
