@@ -8,6 +8,8 @@ import shutil
 import matplotlib.pyplot as plt
 import pytest
 
+from tests.support import import_with_nnx
+
 ROOT = pathlib.Path(__file__).parents[1]
 TEXTS = {page.name: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 CODE_AND_OUTPUT = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
@@ -24,6 +26,8 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
     for number, (block, shown) in enumerate(CODE_AND_OUTPUT.findall(TEXTS[page]), 1):
+        if "import nnx" in block:
+            import_with_nnx("flax.nnx")
         script = tmp_path / f"block_{number}.py"  # a file, since chex reads the source of what it wraps
         script.write_text(block, encoding="utf-8")
         exec(compile(block, script, "exec"), namespace)

@@ -84,9 +84,10 @@ def test_run_keeps_everything_sharded_in_a_quarter_of_the_memory(method, axes, m
 
     monkeypatch.setattr(Program, "consuming", measured)
     estimator = METHODS[method]()
-    alone, split = (
-        jaxcso.run(estimator, ADAM, x0, key=KEY, steps=3, output="average") for x0 in (X0, sharded(MESHES[axes]))
-    )
+    with jaxcso.rewrites(False):  # a mesh gets none, and they shrink the memory for draws
+        alone, split = (
+            jaxcso.run(estimator, ADAM, x0, key=KEY, steps=3, output="average") for x0 in (X0, sharded(MESHES[axes]))
+        )
     assert_close(split, alone, 1e-3)
     assert_sharded(split, copies=7)
     assert used[1] < 0.3 * used[0]
