@@ -124,6 +124,7 @@ def test_models_work_on_both_levels(library):
             assert_halved(result.estimator_state.y, model)
 
 
+@pytest.mark.slow
 def test_an_equinox_modules_dropout_rate_is_a_setting_and_a_bare_python_float_a_parameter():
     problem = lower_bound(outer=lambda x, xi, u: x["scale"] * x["model"].layers[1].p, inner=lambda x, xi, eta: eta)
     start = {"model": equinox_model(), "scale": 1.0}

@@ -109,6 +109,7 @@ def fold(target):
     return jaxcso.aid(problem, descent(1, 0.5, warm_start=True), steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chunk_size", "devices"), [(None, 1), (2, 1), (None, 4), (2, 2)])
 def test_each_task_carries_its_own_warm_start(chunk_size, devices):
     estimator = jaxcso.over_tasks(fold, batch=TARGETS, chunk_size=chunk_size, carry_state=True)

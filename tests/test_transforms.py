@@ -27,6 +27,7 @@ def test_multi_steps_placed_after_it_averages_the_estimates_and_adams_count_stay
     assert optax.tree.get(optax.chain(jaxcso.as_transform(AID, KEY), optax.adam(0.1)).init(ONES), "count") == 0
 
 
+@pytest.mark.slow
 def test_project_finds_the_constrained_minimiser():
     optimizer = optax.chain(optax.sgd(4.0 / 3), jaxcso.project(optax.projections.projection_simplex))
     result = jaxcso.run(AID, optimizer, ONES / 3, key=KEY, steps=200)

@@ -63,6 +63,7 @@ def test_derivatives_in_closed_over_data_with_other_leaves_and_damping():
     assert_close((derivative(2.0, 0.0), derivative(2.0, 1.0)), (-3 / 4, -1.5 / 3))
 
 
+@pytest.mark.slow
 def test_three_levels():
     # z = log y, and y minimises (z - x)^2/2, so y = exp(x), and y^2/2 has the derivative exp(2x).
     def middle_loss(x, y, batch):

@@ -22,6 +22,7 @@ def test_gives_the_estimate_of_a_converged_inner_loop(method):
     assert info.inner_residual is None
 
 
+@pytest.mark.slow
 def test_run_finds_the_minimiser_through_it():
     problem = quadratic(inner_loss=None, outer_loss=lambda x, y, batch: jnp.sum((y - HYPERGRADIENT) ** 2))
     result = jaxcso.run(jaxcso.pzobo(problem, DENSE, directions=2), optax.adam(0.05), ONES, key=KEY, steps=300)
@@ -81,6 +82,7 @@ def test_float64_reaches_the_solver_under_a_local_setting(float64):
     np.testing.assert_allclose(result.estimator_state.y, (1 + 1e-10) / CURVATURE + 3e-12, rtol=1e-15)
 
 
+@pytest.mark.slow
 def test_all_the_solves_of_a_step_run_side_by_side():
     everyone = threading.Barrier(5)
 
@@ -120,6 +122,7 @@ def test_chunks_and_a_mesh_add_no_solves(name):
     assert len(calls) == 2 * 2 * solves
 
 
+@pytest.mark.slow
 def test_a_task_reaches_the_solver_as_its_batch_and_not_by_closure():
     def estimator(hand_over):
         def on_task(scale):

@@ -64,6 +64,7 @@ def test_x_through_the_start_is_followed_or_refused():
             estimator.init(1.0)
 
 
+@pytest.mark.slow
 def test_other_leaves_dtypes_extras_differences_a_mesh_and_a_checkpoint(tmp_path):
     problem = jaxcso.BilevelProblem(
         lambda x, y, batch: quadratic().inner_loss(x["w"] * x["count"], y, batch),

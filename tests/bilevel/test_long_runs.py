@@ -79,6 +79,7 @@ def test_a_single_loop_with_an_optimizer_is_that_loop_too(method, float64):
     assert_close(settled(method(PROBLEM, step_size=0.1, optimizer=adam), X, steps=12)[1].y, plain_run(X), 1e-12)
 
 
+@pytest.mark.slow
 def test_f2sa_carries_a_state_for_each_of_its_solves(float64):
     whole, cut = (jaxcso.f2sa(PROBLEM, windows(steps), penalty=10, central=True) for steps in (6, 2))
     assert_close(settled(cut, X, steps=3)[1].memory[:2], settled(whole, X)[1].memory[:2], 1e-12)
@@ -146,6 +147,7 @@ straight_through = jax.custom_jvp(jnp.sin)
 straight_through.defjvp(lambda primals, tangents: (jnp.sin(primals[0]), tangents[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [halved_backward, straight_through], ids=["custom_vjp", "custom_jvp"])
 def test_a_model_with_its_own_derivative_rule_keeps_its_gradient(rule, always_mixed, float64):
     def loss(x, y, batch):
@@ -243,6 +245,7 @@ def large(steps=1000, **options):
     return jaxcso.itd(problem, jaxcso.InnerLoop(optax.adamw(0.1, eps_root=1e-8), steps), **options)
 
 
+@pytest.mark.slow
 def test_memory_follows_max_states_and_not_the_steps():
     x = jax.ShapeDtypeStruct((10**8,), jnp.float32)
     few, more, longer = (jaxcso.memory_needed(large(n, max_states=k), x) for n, k in [(1000, 4), (1000, 6), (9000, 4)])
@@ -251,6 +254,7 @@ def test_memory_follows_max_states_and_not_the_steps():
     assert few < 24e9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "advice"),
     [({}, "Pass max_states=k"), ({"max_states": 4}, "Lower max_states"), ({"mode": "forward"}, "reverse mode")],

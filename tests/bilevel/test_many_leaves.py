@@ -23,6 +23,7 @@ PROBLEM = jaxcso.BilevelProblem(
 )
 
 
+@pytest.mark.slow
 @given(st.permutations([*X, np.ones(2, np.float16)]))
 def test_packing_loses_nothing(tree):
     packing = Packing.of(tree)
@@ -34,6 +35,7 @@ def test_packing_loses_nothing(tree):
     assert_close(norm, np.sqrt(sum(np.square(leaf, dtype=float).sum() for leaf in tree)), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_linear_solve_sees_the_users_tree():
     assert len(Packing.of(X).pack(X)) == 2
     estimator = jaxcso.aid(

@@ -21,6 +21,7 @@ def log_mean_exp_problem(shift=0.0):
     )
 
 
+@pytest.mark.slow
 def test_reaches_the_biased_limit_and_not_the_minimiser():
     estimator = jaxcso.bsgd(lower_bound(), inner_samples=4, outer_samples=4)
     optimizer = optax.sgd(lambda count: 0.5 / (count + 5))
@@ -65,6 +66,7 @@ def test_chunks_and_schedules_give_the_result_of_one_batch(problem):
         assert_close((gradient, other.value, other.samples), (whole, info.value, info.samples))
 
 
+@pytest.mark.slow
 def test_a_chunk_in_which_every_g_is_zero_adds_no_nan():
     problem = dataclasses.replace(
         log_mean_exp_problem(), inner=lambda x, xi, eta: jnp.where(eta > xi, x * eta, -jnp.inf)
@@ -74,6 +76,7 @@ def test_a_chunk_in_which_every_g_is_zero_adds_no_nan():
     assert_close(chunked, whole)
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_large_sample_counts():
     def memory(**counts):
         return temporary_bytes(jaxcso.bsgd(lower_bound(), **counts), 1.0)
@@ -106,6 +109,7 @@ def test_a_schedule_that_drops_below_one_diverges_loudly():
         jaxcso.run(estimator, optax.sgd(0.1), 1.0, key=KEY, steps=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "sizes"),
     [

@@ -98,6 +98,7 @@ def test_its_state_keeps_its_dtype():
     assert gradient.dtype == state.dtype == jnp.bfloat16
 
 
+@pytest.mark.slow
 def test_its_state_is_carried_through_a_checkpoint_that_knows_its_settings(tmp_path):
     def run(estimator, steps):
         return jaxcso.run(estimator, optax.sgd(0.0), X, key=KEY, steps=steps, checkpoint=tmp_path)

@@ -44,6 +44,7 @@ def test_the_jackknife_evaluates_each_draw_once():
     assert sizes == [5, 5]
 
 
+@pytest.mark.slow
 def test_log_mean_exp_levels_add_up_to_the_top_level():
     # With eta = 0 or 1 by a fair coin, the number of ones is binomial, and the gradient at x = log 3 is 3k/(m + 2k).
     problem = jaxcso.CSOProblem(

@@ -16,6 +16,7 @@ def along(estimator, path, key):
     return jax.lax.scan(step, estimator.init(path[0]), (jnp.arange(len(path)), path))[1]
 
 
+@pytest.mark.slow
 def test_refreshes_at_multiples_of_the_period_and_shares_draws_in_between():
     # The gradient is x plus noise that does not depend on x, so shared draws cancel exactly.
     problem = jaxcso.CSOProblem(

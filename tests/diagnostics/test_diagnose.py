@@ -78,6 +78,7 @@ def test_a_noisy_reference_adds_to_the_error_and_not_to_the_bias():
     assert not row.bias.detected and row.bias.bound > 100 / np.sqrt(1024)
 
 
+@pytest.mark.slow
 def test_stateful_estimators_are_warmed_up_or_flagged():
     def moving_average(rate):
         def estimate(key, x, state):
@@ -95,6 +96,7 @@ def test_stateful_estimators_are_warmed_up_or_flagged():
     assert [warning[:34] for warning in report.warnings] == ["slow: its state was still settling"]
 
 
+@pytest.mark.slow
 def test_bilevel_default_reference_shows_the_bias_of_a_warm_start():
     curvature = np.array([1.0, 2.0, 4.0], np.float32)
     problem = jaxcso.BilevelProblem(

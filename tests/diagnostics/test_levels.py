@@ -66,6 +66,7 @@ def test_a_kink_is_flagged():
     assert any("BSGD's bias falls only" in warning for warning in report.recommend(1e6).warnings)
 
 
+@pytest.mark.slow
 def test_a_wide_log_mean_exp_is_flagged():
     report = diagnose(lambda u: u, lambda key: 4 * jax.random.normal(key), pool="logmeanexp")
     assert any("level variance falls only" in warning for warning in report.warnings)

@@ -29,6 +29,7 @@ def test_a_sharp_surrogate_gives_the_average_precision():
     assert -jax.jit(lambda weights: enumerate_objective(problem, weights))(WEIGHTS) == pytest.approx(exact, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_sox_settles_on_the_exact_gradient():
     problem = average_precision(jnp.dot, POSITIVES, NEGATIVES)
     estimator = jaxcso.sox(problem, POSITIVES, inner_samples=4, outer_samples=6, rate=0.02)

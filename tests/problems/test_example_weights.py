@@ -57,6 +57,7 @@ def test_unrolling_to_convergence_gives_the_exact_ridge_score():
     np.testing.assert_allclose(scores, exact_scores(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_group_has_the_sum_of_its_rows_scores():
     groups = np.arange(ROWS) % 3
     problem = ridge(groups=groups, batch_size=5)

@@ -38,6 +38,7 @@ def sample(key):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("generator", "x64"), [("threefry2x32", False), ("threefry2x32", True), ("rbg", False)])
 def test_the_numbers_are_those_of_jax(generator, x64):
     with jax.enable_x64(x64):

@@ -140,6 +140,7 @@ def test_the_batch_schedule_is_tried_up_to_the_last_step_before_the_first():
         run(dataclasses.replace(SQUARE, mean_samples=mean_samples), steps=10**6)
 
 
+@pytest.mark.slow
 def test_a_batch_schedule_may_be_swept():
     def samples(first):
         estimator = jaxcso.bsgd(lower_bound(), inner_samples=lambda count: first + count, max_inner_samples=8)

@@ -110,6 +110,7 @@ def test_a_long_run_has_a_bounded_history_and_counts_and_averages_exactly():
     assert abs(result.params - (1001 - 500_001 / 500_000)) < 1e-3  # without compensation it stalls 15 short
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_steps():
     def memory(steps):
         run = jax.jit(lambda key: jaxcso.run(BSGD, ADAM, 0.0, key=key, steps=steps, output="average"))
