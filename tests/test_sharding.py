@@ -84,7 +84,7 @@ def test_run_keeps_everything_sharded_in_a_quarter_of_the_memory(method, axes, m
 
     monkeypatch.setattr(Program, "consuming", measured)
     estimator = METHODS[method]()
-    with jaxcso.rewrites(False):  # a mesh gets none, and they shrink the memory for draws
+    with jaxcso.rewrites(method != "pzobo"):  # they shrink its large draws, and a mesh gets none
         alone, split = (
             jaxcso.run(estimator, ADAM, x0, key=KEY, steps=3, output="average") for x0 in (X0, sharded(MESHES[axes]))
         )
