@@ -4,10 +4,10 @@ A problem says what to minimise, an estimator gives a gradient for it, and any o
 """
 
 from jaxcso import extend, problems, prox, recipes
-from jaxcso._backend.hardware import assume_device_memory
 from jaxcso._backend.samplers import deterministic
-from jaxcso._backend.switch import rewrites
+from jaxcso._core.hardware import assume_device_memory
 from jaxcso._core.protocol import Estimator, Info
+from jaxcso._tracing.cpu_rewrites import rewrites
 from jaxcso.bilevel._argmin import argmin
 from jaxcso.bilevel._indexed import Indexed, epochs
 from jaxcso.bilevel._problem import BilevelProblem

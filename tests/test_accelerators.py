@@ -7,7 +7,8 @@ import optax
 import pytest
 
 import jaxcso
-from jaxcso._backend import hardware, loops
+from jaxcso._backend import loops
+from jaxcso._core import hardware
 from tests.methods import METHODS
 from tests.support import KEY, assert_close, descent, lower_bound, quadratic
 

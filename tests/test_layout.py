@@ -1,4 +1,4 @@
-"""Imports point one way."""
+"""Imports point one way, and one folder knows jaxprs."""
 
 import pathlib
 import re
@@ -7,10 +7,11 @@ import pytest
 
 import jaxcso
 
-SHARED = {"_core", "_backend"}
+SHARED = {"_core", "_tracing", "_backend"}
 MAY_IMPORT = {
     "_core": set(),
-    "_backend": {"_core"},
+    "_tracing": {"_core"},
+    "_backend": {"_core", "_tracing"},
     "cso": SHARED,
     "bilevel": SHARED | {"extend"},
     "running": SHARED,
@@ -27,3 +28,12 @@ def test_a_package_imports_only_those_below_it(package):
     imported = set(re.findall(r"^\s*(?:from|import) jaxcso(?:\.| import )(\w+)", "\n".join(sources), re.MULTILINE))
     assert imported
     assert imported <= MAY_IMPORT[package] | {package}
+
+
+def test_only_the_tracing_package_reads_a_jaxpr():
+    root, reads = (
+        pathlib.Path(jaxcso.__file__).parent,
+        re.compile(r"jaxpr|\.eqns|\.equations?\b|\.operations\(|\.closed"),
+    )
+    readers = {path.relative_to(root).parts[0] for path in root.rglob("*.py") if reads.search(path.read_text("utf-8"))}
+    assert readers == {"_tracing"}

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxcso
-from jaxcso._backend.program import Program
+from jaxcso._tracing.program import Program
 from tests.support import KEY, assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:The inner residual")  # a few steps solve nothing

@@ -1,1 +1,1 @@
-"""How work meets the hardware: batching, meshes, tracing and compiling."""
+"""How work meets the hardware: batching, meshes and loops."""

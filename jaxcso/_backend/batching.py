@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxcso._backend import hardware, mesh
-from jaxcso._backend.tracing import Traced
-from jaxcso._core import trees
+from jaxcso._backend import mesh
+from jaxcso._core import hardware, trees
 from jaxcso._core.partition import Tree
-from jaxcso._core.trees import size_in_bytes
+from jaxcso._tracing.traced import Traced
 
 Sampler = Callable[[Tree], Tree]
 KeyOf = Callable[[jax.Array, Any], Tree]  # from the key of all samples and an index, what the sampler receives
@@ -144,8 +143,7 @@ def choose_chunk(function: Callable[[Tree], Tree], items: LazyStack, count: int,
     traced = Traced(lambda index: function(items.take(index)), jnp.int32(0))
     if requested is not None:
         chunk = min(requested, count)
-        widest = max((size_in_bytes([v.aval for v in op.equation.outvars]) for op in traced.operations()), default=0)
-        hardware.require_memory(chunk * widest, f"A chunk of {chunk:,}", "Lower chunk_size, or leave it out.")
+        hardware.require_memory(chunk * traced.widest(), f"A chunk of {chunk:,}", "Lower chunk_size, or leave it out.")
         return chunk
     limits = hardware.limits()
     if traced.has_varying_kernel() and not limits.grouped_convolutions:

@@ -9,7 +9,7 @@ import jax
 import optax
 from jax import lax
 
-from jaxcso._backend import hardware
+from jaxcso._core import hardware
 from jaxcso._core.partition import Tree, is_traced
 
 SCAN_LENGTH = 10  # it divides the default spacings of a history's rows

@@ -1,36 +1,20 @@
 """Two ways to spend less memory on reverse mode through a loop of gradient steps."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree
+from jaxcso._tracing.traced import Traced
 
 _GRADIENT = "jaxcso inner gradient"
-_TRUE_DERIVATIVES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (jax, optax))
-
-
-def allows_mixed_mode(objective: Traced) -> bool:
-    """Mixed mode needs forward derivatives and a symmetric Hessian. A user's derivative rule may spoil either."""
-    for equation in objective.equations():
-        name = equation.primitive.name
-        if name.startswith("custom_vjp"):
-            return False
-        if name == "custom_jvp_call":
-            parts = equation.params["call_jaxpr"].jaxpr, equation.params["jvp_jaxpr_fun"]
-            if not all((part.debug_info.func_filename or "").startswith(_TRUE_DERIVATIVES) for part in parts):
-                return False
-    return not objective.calls_host()
 
 
 def mixed_value_and_grad(objective: Callable[[Tree], jax.Array]) -> Callable[[Tree], tuple[jax.Array, Tree]]:

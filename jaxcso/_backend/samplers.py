@@ -2,21 +2,18 @@
 
 import contextvars
 import functools
-import itertools
 import numbers
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import chex
 import jax
-import numpy as np
-from jax.extend import core
-from jax.interpreters import partial_eval
 
-from jaxcso._backend.tracing import Traced
 from jaxcso._core import checks
-from jaxcso._core.partition import Tree, is_array, is_key, is_traced
+from jaxcso._core.partition import Tree, is_array
+from jaxcso._tracing.questions import can_vary, have_same_constants
+from jaxcso._tracing.traced import Traced
 
 _Arguments = ParamSpec("_Arguments")
 _MARK = "_jaxcso_deterministic"
@@ -91,38 +88,13 @@ def _frozen_part(sample: Callable[[chex.PRNGKey], Tree]) -> str | None:
         first = trace()
         if _constant_is_meant.get() or first.calls_host() or not any(leaf.size for leaf in first.shapes):
             return None
-        if not _can_vary(first):
+        if not can_vary(first):
             return "returns a value that does not depend on its key"
-        before, after = (list(_constants(traced.closed)) for traced in (first, trace()))
+        repeats = have_same_constants(first, trace())
     except jax.errors.JAXTypeError:  # it reads its key on the host, which works outside jit and is refused inside
         return None
     finally:
         _constant_is_meant.reset(token)
-    if len(before) == len(after) and all(map(_same, before, after)):
+    if repeats:
         return None
     return "takes part of its result from something other than its key, which changes from call to call"
-
-
-def _can_vary(sampler: Traced) -> bool:
-    """Whether the result comes from the key, or from a traced value that it closes over, such as an item or a task."""
-    opened = Traced(lambda arguments: sampler(*arguments), (jax.eval_shape(jax.random.key, 0), sampler.constants))
-    _, (uses_key, *used) = partial_eval.dce_jaxpr(opened.closed.jaxpr, [True] * len(sampler.shapes))
-    return uses_key or is_traced(list(itertools.compress(sampler.constants, used)))
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    """The arrays and literals of a jaxpr, those in its calls, loops and branches included."""
-    yield from getattr(program, "consts", ())
-    atoms = [*program.outvars, *(atom for equation in program.eqns for atom in equation.invars)]
-    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
-    for equation in program.eqns:
-        for body in core.jaxprs_in_params(equation.params):
-            yield from _constants(body)
-
-
-def _same(a: Any, b: Any) -> bool:
-    if a is b or is_traced((a, b)):
-        return True
-    with jax.core.eval_context():
-        a, b = (jax.random.key_data(value) if is_array(value) and is_key(value) else value for value in (a, b))
-    return np.asarray(jax.device_get(a)).tobytes() == np.asarray(jax.device_get(b)).tobytes()  # NaN equals itself

@@ -18,8 +18,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxcso._backend.threefry import _threefry
-from jaxcso._backend.tracing import unfused
+from jaxcso._tracing.threefry import _threefry
+from jaxcso._tracing.traced import unfused
 
 _NAME = "stratified"
 _ODD = tuple(map(np.uint32, (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F)))  # multipliers that spread small numbers

@@ -11,10 +11,10 @@ from optax.tree import sub
 
 from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.tracing import without_derivative
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, is_traced, split_parameters
 from jaxcso._core.trees import add_scaled, scale
+from jaxcso._tracing.traced import without_derivative
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import Batches, NamedBatches, Stream, start_key
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution

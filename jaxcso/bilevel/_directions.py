@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from jaxcso._backend import hardware
 from jaxcso._backend.batching import LazyStack
-from jaxcso._core import checks, trees
+from jaxcso._core import checks, hardware, trees
 from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._estimator import StepRule, build_method

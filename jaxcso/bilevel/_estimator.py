@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxcso._backend.building import build_estimator
-from jaxcso._backend.hardware import full_precision
 from jaxcso._backend.samplers import draws_at_random
 from jaxcso._core import checks, trees
+from jaxcso._core.hardware import full_precision
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import Doubts, Estimate, Estimator, Info, merge_extras
 from jaxcso.bilevel import _guards

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxcso._backend.tracing import Traced
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimator
+from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import Batches, NamedBatches
 from jaxcso.bilevel._estimator import Step, StepRule, build_method

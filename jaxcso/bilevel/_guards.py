@@ -12,10 +12,10 @@ import optax
 
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.samplers import draws_at_random, warn_if_key_is_ignored
-from jaxcso._backend.tracing import Traced, evaluate_with_ones
 from jaxcso._core import trees
 from jaxcso._core.optimizers import LINE_SEARCHES
 from jaxcso._core.partition import Tree, is_traced
+from jaxcso._tracing.traced import Traced, evaluate_with_ones
 from jaxcso.bilevel._batches import NamedBatches, by_key_alone
 from jaxcso.bilevel._indexed import WeightedPasses
 from jaxcso.bilevel._inner_problem import generic_like

@@ -11,14 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._backend.tracing import Operation, Traced
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree, is_array
+from jaxcso._tracing.questions import indexes_past
+from jaxcso._tracing.traced import Traced
 
 _ROUNDS = 24  # two rows keep their distance with probability about 2**-24
 _MOST_ROWS = 2**30
-# An index that has passed through one of these may have been brought back into range.
-_MAY_BOUND = ("rem", "div", "sub", "min", "clamp", "and", "random_fold_in", "while", "scan", "cond")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,27 +55,13 @@ class WeightedPasses(Indexed):
 def warn_if_it_runs_out(name: str, sampler: Indexed, count: int) -> None:
     """For a sequence that goes on past the `count` batches of one outer step. JAX clamps an index in silence."""
     traced = Traced(functools.partial(sampler.sample, jax.random.key(0)), jnp.int32(0))
-    if any(slices <= count for operation in traced.operations(_MAY_BOUND) for slices in _slices_to_choose(operation)):
+    if indexes_past(traced, count):
         warnings.warn(
             f"{name} indexes an array by step, and that array lasts for one outer step. step goes on counting, so "
             f"later outer steps would repeat its last batch. Index by step % {count}.",
             RuntimeWarning,
             stacklevel=2,
         )
-
-
-def _slices_to_choose(operation: Operation) -> list[int]:
-    """For each axis that is indexed by the traced argument, how many slices it holds."""
-    equation = operation.equation
-    if operation.name == "dynamic_slice":
-        axes = [axis for axis, sources in enumerate(operation.sources[1:]) if sources]
-    elif operation.name == "gather" and len(equation.params["dimension_numbers"].start_index_map) == 1:
-        axes = equation.params["dimension_numbers"].start_index_map if equation.invars[1].aval.size == 1 else []
-    else:
-        return []
-    if operation.sources[0]:
-        return []
-    return [equation.invars[0].aval.shape[axis] // max(1, equation.params["slice_sizes"][axis]) for axis in axes]
 
 
 def epochs(data: Tree, batch_size: int, *, shuffle: bool = True) -> Indexed:

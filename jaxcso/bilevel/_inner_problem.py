@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso._backend.tracing import without_derivative
 from jaxcso._core import trees
 from jaxcso._core.partition import Skeleton, Tree, is_array, split
+from jaxcso._tracing.traced import without_derivative
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import Batch, X, Y
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxcso._backend.tracing import Traced, evaluate_with_ones
 from jaxcso._core import trees
 from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains, updates_of
 from jaxcso._core.partition import is_array, is_float
 from jaxcso._core.trees import scale
+from jaxcso._tracing.traced import Traced, evaluate_with_ones
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import X, Y
 from jaxcso.bilevel.solvers._inner_loop import InnerLoop, inner_optimizer
@@ -56,11 +56,11 @@ class OptimizerProbe:
         if not callable(self.solver.optimizer):
             return False
         step = self.step_in_x()
-        indexes_x = any(op.name in ("dynamic_slice", "gather") for op in step.operations())
+        indexes_x = step.applies("dynamic_slice", "gather")
         return indexes_x or (any(step.dependencies()) and self.has_schedule())
 
     def takes_roots(self) -> bool:
-        return any(op.name in ("sqrt", "rsqrt") for op in self.step_in_gradient().operations())
+        return self.step_in_gradient().applies("sqrt", "rsqrt")
 
     def has_root_of_zero(self) -> bool:
         """An optimizer does not show its eps_root, so differentiate one step at a gradient with a zero entry."""
@@ -138,7 +138,7 @@ class OptimizerProbe:
         if self.holds(*LINE_SEARCHES):
             return False
         step = Traced(lambda y: _updates(self.optimizer, self.y, y), self.y)
-        compares = any(op.name in ("max", "min", "clamp", "select_n", "div") for op in step.operations())
+        compares = step.applies("max", "min", "clamp", "select_n", "div")
         return compares and bool(self._evaluate(flattens))
 
     def _filled(self, entries: list[int]) -> Y:

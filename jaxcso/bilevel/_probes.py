@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxcso._backend import batching, hardware, mesh
+from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import LazyStack, Maximum
-from jaxcso._backend.tracing import Traced
-from jaxcso._core import trees
+from jaxcso._core import hardware, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.trees import add_scaled, scale
+from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel._directions import Directions
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._oracle import BilevelOracle

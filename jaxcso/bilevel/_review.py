@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import optax
 from optax.tree import sub
 
-from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
 from jaxcso._core.packing import Packed, Packing
 from jaxcso._core.protocol import Doubts
 from jaxcso._core.trees import add_scaled, dot, scale
+from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel._batches import by_key_alone
 from jaxcso.bilevel._inner_problem import InnerProblem, generic_like
 from jaxcso.bilevel._losses import Losses

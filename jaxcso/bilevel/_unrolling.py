@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.reversing import allows_mixed_mode, binomial_loop, keeping_only_gradients, mixed_value_and_grad
-from jaxcso._backend.tracing import Traced, without_derivative
+from jaxcso._backend.reversing import binomial_loop, keeping_only_gradients, mixed_value_and_grad
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree, is_float
 from jaxcso._core.trees import dot
+from jaxcso._tracing.questions import allows_mixed_mode
+from jaxcso._tracing.traced import Traced, without_derivative
 from jaxcso.bilevel._inner_problem import InnerProblem, Objective, Solution
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y

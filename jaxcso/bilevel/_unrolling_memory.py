@@ -5,10 +5,9 @@ import functools
 import jax
 import optax
 
-from jaxcso._backend import hardware
-from jaxcso._backend.sizing import compiled_bytes
-from jaxcso._backend.tracing import Traced
-from jaxcso._core import trees
+from jaxcso._core import hardware, trees
+from jaxcso._tracing.program import compiled_bytes
+from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._problem import X
 from jaxcso.bilevel._unrolling import Unrolling

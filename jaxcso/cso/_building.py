@@ -8,11 +8,11 @@ from typing import Any
 import chex
 import jax
 
-from jaxcso._backend import hardware, mesh
+from jaxcso._backend import mesh
 from jaxcso._backend.batching import Draws
 from jaxcso._backend.building import build_estimator
 from jaxcso._backend.stratified import explaining_refusals
-from jaxcso._core import checks, trees
+from jaxcso._core import checks, hardware, trees
 from jaxcso._core.partition import Skeleton, Tree, split_parameters, strongly_typed
 from jaxcso._core.protocol import EmptyState, Estimate, Estimator, Info, MeanSamples
 from jaxcso.cso._oracle import CSOOracle

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._backend import hardware
-from jaxcso._backend.tracing import Traced
-from jaxcso._core import checks, trees
+from jaxcso._core import checks, hardware, trees
 from jaxcso._core.partition import Tree, is_traced
+from jaxcso._tracing.traced import Traced
 from jaxcso.cso._problem import CSOProblem
 
 _MORE_THAN_IS_STORED = 2**20

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxcso._backend import batching
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree
+from jaxcso._tracing.traced import Traced
 from jaxcso.cso._inner_draws import InnerDraws
 from jaxcso.cso._pooling import by_kind, inner_chunk, merge
 from jaxcso.cso._prefix_pooling import pool_prefix

@@ -10,11 +10,11 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxcso._backend import batching, hardware
+from jaxcso._backend import batching
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.tracing import Traced
-from jaxcso._core import trees
+from jaxcso._core import hardware, trees
 from jaxcso._core.partition import Tree
+from jaxcso._tracing.traced import Traced
 from jaxcso.cso._problem import CSOProblem
 
 _ALWAYS_AT_ONCE = 32  # so few draws are not worth a trace to size their chunk

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree, is_traced, split
+from jaxcso._tracing.traced import Traced
 from jaxcso.cso._pooling import cotangent_of_part, inner_chunk, merge, pool_block
 from jaxcso.cso._problem import CSOProblem
 

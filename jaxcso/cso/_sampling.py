@@ -12,10 +12,10 @@ from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import Draws, LazyStack
 from jaxcso._backend.samplers import warn_if_key_is_ignored
 from jaxcso._backend.stratified import stratified_key
-from jaxcso._backend.tracing import Traced
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
 from jaxcso._core.trees import size_in_bytes
+from jaxcso._tracing.traced import Traced
 from jaxcso.cso._inner_draws import InnerDraws
 from jaxcso.cso._logged import draw_stored, real_samples
 from jaxcso.cso._problem import CSOProblem, check_problem

@@ -11,13 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxcso._backend import hardware
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.samplers import warn_if_key_is_ignored
-from jaxcso._backend.tracing import Traced, unfused
-from jaxcso._core import checks, trees
+from jaxcso._core import checks, hardware, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator, Info
+from jaxcso._tracing.traced import Traced, unfused
 from jaxcso.cso import _rows
 from jaxcso.cso._building import estimator_with_oracle
 from jaxcso.cso._logged import check_counts

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._backend import batching, hardware
+from jaxcso._backend import batching
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.stratified import stratified_key
-from jaxcso._core import trees
+from jaxcso._core import hardware, trees
 from jaxcso._core.partition import Skeleton, Tree
 from jaxcso._core.trees import size_in_bytes
 from jaxcso.cso._inner_draws import InnerDraws

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from jaxcso._backend.hardware import assume_device_memory
-from jaxcso._backend.sizing import compiled_bytes
+from jaxcso._core.hardware import assume_device_memory
 from jaxcso._core.partition import Tree, is_array, split_parameters
 from jaxcso._core.protocol import Estimator, check_estimator
+from jaxcso._tracing.program import compiled_bytes
 
 
 def memory_needed(estimator: Estimator, x: Tree) -> int:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from jaxcso._backend.hardware import full_precision
-from jaxcso._backend.program import Program
+from jaxcso._core.hardware import full_precision
 from jaxcso._core.partition import Tree
+from jaxcso._tracing.program import Program
 
 
 def precise_program(function: Callable[[Tree], Tree], example: Tree) -> Program:

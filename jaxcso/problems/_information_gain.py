@@ -7,9 +7,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxcso._backend.tracing import Traced
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree, split
+from jaxcso._tracing.traced import Traced
 from jaxcso.cso._pooling import Tally, merge
 from jaxcso.cso._problem import CSOProblem
 

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.tracing import Traced
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree
+from jaxcso._tracing.traced import Traced
 
 
 def mean_and_stack(

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcso._backend.program import Program
 from jaxcso._core.partition import Skeleton, Tree, is_traced
+from jaxcso._tracing.program import Program
 from jaxcso.running import _folder, _processes, _storage
 from jaxcso.running._bookmark import Bookmark
 from jaxcso.running._callback import Callback, asks_to_stop, with_result

@@ -13,10 +13,11 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxcso._backend import hardware, mesh, sharding
-from jaxcso._backend.program import Program, on_device
+from jaxcso._backend import mesh, sharding
+from jaxcso._core import hardware
 from jaxcso._core.partition import Skeleton, Static, Tree, is_traced
 from jaxcso._core.protocol import Estimator
+from jaxcso._tracing.program import Program, on_device
 from jaxcso.running._items import Stack
 from jaxcso.running._loop import Carry, Loop, Span
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._backend import hardware
+from jaxcso._core import hardware
 from jaxcso._core.doubts import CAPS
 from jaxcso._core.partition import is_traced
 from jaxcso._core.protocol import Info, merge_extras

@@ -11,13 +11,13 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxcso._backend import batching, hardware, loops, mesh, sharding
-from jaxcso._backend.tracing import Traced
-from jaxcso._core import checks, trees
+from jaxcso._backend import batching, loops, mesh, sharding
+from jaxcso._core import checks, hardware, trees
 from jaxcso._core.doubts import CAPS
 from jaxcso._core.optimizers import LINE_SEARCHES, contains, take_step
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import Estimate, Estimator, Info, halves
+from jaxcso._tracing.traced import Traced
 from jaxcso.running._history import empty_buffer, make_row
 from jaxcso.running._items import Stack
 from jaxcso.running._line_search import Search, check_can_search, search_step

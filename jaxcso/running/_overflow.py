@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._backend.tracing import Traced
 from jaxcso._core.partition import is_traced
 from jaxcso._core.protocol import Estimator
+from jaxcso._tracing.questions import multiplies_integers
+from jaxcso._tracing.traced import Traced
 from jaxcso.running._compiling import Compiler, weakly
 
 _TRIED_STEPS = 64
-_GROWING = ("mul", "integer_pow", "pow", "square", "shift_left")
 
 
 def spread_of_steps(steps: int) -> np.ndarray:
@@ -36,11 +36,7 @@ def try_weights(compiler: Compiler, steps: int) -> None:
 
     def in_both_widths(counts: jax.Array) -> tuple[jax.Array, jax.Array] | None:
         traced = Traced(weights, counts[0])
-        grows = any(
-            operation.name in _GROWING and jnp.issubdtype(operation.equation.outvars[0].aval.dtype, jnp.integer)
-            for operation in traced.operations()
-        )
-        if not grows or traced.calls_host() or is_traced(traced.constants):
+        if not multiplies_integers(traced) or traced.calls_host() or is_traced(traced.constants):
             return None
         narrow = jax.lax.map(weights, counts).astype(jnp.float32)
         try:

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from jaxcso._backend import hardware, switch
-from jaxcso._backend.tracing import Traced
-from jaxcso._core import trees
+from jaxcso._core import hardware, trees
 from jaxcso._core.partition import Tree
+from jaxcso._tracing.traced import Traced
 
 _REPORTS = ("inner_residual", "linear_residual", "extras")
 
@@ -27,7 +26,7 @@ def reporting_when_due(step: Traced) -> Callable[[Tree, jax.Array], Tree]:
     taken = set(map(id, always))
     when_due = _equations_behind(reports, [equation for equation in jaxpr.eqns if id(equation) not in taken])
     made = dict.fromkeys(variable for equation in when_due for variable in equation.outvars)
-    if not switch.is_on() or trees.size_in_bytes([each.aval for each in made]) < hardware.limits().branch_bytes:
+    if trees.size_in_bytes([each.aval for each in made]) < hardware.limits().branch_bytes:
         return lambda argument, due: step(argument)
     read = _variables([*reports, *(atom for equation in when_due for atom in equation.invars)])
     shared = [variable for variable in read if variable not in made]

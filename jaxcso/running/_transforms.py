@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso._backend.cpu_rewrites import call_sped_up
 from jaxcso._core import checks, trees
 from jaxcso._core.optimizers import ProjectState
 from jaxcso._core.partition import Tree, is_traced, split, split_parameters
 from jaxcso._core.protocol import Estimate, Estimator, Info, check_estimator
+from jaxcso._tracing.cpu_rewrites import call_sped_up
 
 
 @jax.tree_util.register_dataclass

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from jaxcso._backend.program import Program
+from jaxcso._tracing.program import Program
 
 
 @pytest.fixture

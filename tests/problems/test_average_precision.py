@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import average_precision_score
 
 import jaxcso
-from jaxcso._backend.program import Program
+from jaxcso._tracing.program import Program
 from jaxcso.problems import average_precision
 
 RANDOM = np.random.default_rng(0)

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxcso
-from jaxcso._backend.program import Program
+from jaxcso._tracing.program import Program
 from jaxcso.running._compiling import programs_of
 from tests.support import KEY, assert_close
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax.extend.core import jaxpr_as_fun
 
 import jaxcso
-from jaxcso._backend.cpu_rewrites import speed_up
+from jaxcso._tracing.cpu_rewrites import speed_up
 from tests.support import KEY, assert_close, lower_bound
 
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's programs are rewritten")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jaxcso._backend.tracing import Traced
+from jaxcso._tracing.traced import Traced
 
 CONTROL_FLOW = {
     "scan": lambda body, start: lax.scan(lambda value, _: (body(value), None), start, length=2)[0],

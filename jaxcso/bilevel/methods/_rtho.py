@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso._backend import hardware
-from jaxcso._core import trees
+from jaxcso._core import hardware, trees
 from jaxcso._core.partition import Tree, split
 from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel import _guards

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import optax
 from optax.tree import sub
 
-from jaxcso._backend import hardware
-from jaxcso._backend.tracing import unfused
-from jaxcso._core import checks, trees
+from jaxcso._core import checks, hardware, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimator
 from jaxcso._core.trees import add_scaled
+from jaxcso._tracing.traced import unfused
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step, build_method, zero_vector

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from optax.tree import sub
 
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.tracing import without_derivative
 from jaxcso._core import checks, trees
 from jaxcso._core.trees import add_scaled
+from jaxcso._tracing.traced import without_derivative
 from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Objective, Solution, natural_step
 from jaxcso.bilevel._problem import Y
 from jaxcso.bilevel.solvers._backtracking import MOST_HALVINGS, grown, momentum, strain_of

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxcso._backend.hardware import full_precision
 from jaxcso._core import checks, trees
+from jaxcso._core.hardware import full_precision
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator, Info, halves
 from jaxcso.cso._wrapping import BoundEstimator, check_stateless, wrapping_estimator

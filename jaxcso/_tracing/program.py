@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxcso._backend.callbacks import Callbacks
-from jaxcso._backend.cpu_rewrites import speed_up
-from jaxcso._backend.tracing import Traced
 from jaxcso._core.partition import Tree, is_key, is_traced
 from jaxcso._core.trees import size_in_bytes
+from jaxcso._tracing.callbacks import Callbacks
+from jaxcso._tracing.cpu_rewrites import speed_up
+from jaxcso._tracing.traced import Traced
 
 _LARGEST_EMBEDDED_BYTES = 1024  # XLA folds small constants to good effect, and takes very long over large ones
 
@@ -53,6 +53,17 @@ class Program:
     def consuming(self, argument: tuple[Tree, ...]) -> Tree:
         """The same call, which may reuse the memory of the argument's first entry, and so leaves that invalid."""
         return self(argument) if is_traced((self.data, argument)) else self.jitted_to_consume(self.data, *argument)
+
+
+def compiled_bytes(function: Callable[[Tree], Tree], argument: Tree) -> int:
+    """Of arguments, closed-over arrays, results and temporaries, on one device. It works inside a trace too."""
+    traced = Traced(function, argument)
+    types = jax.tree.map(jax.typeof, (jax.tree.leaves(argument), traced.constants))
+    shapes = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, weak_type=each.weak_type), types)
+    with jax.core.eval_context():
+        use = jax.jit(traced).lower(*shapes).compile().memory_analysis()
+    assert use is not None
+    return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes - use.alias_size_in_bytes
 
 
 def on_device(value: Any, mesh: Mesh | None) -> Any:

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxcso._backend import hardware
-from jaxcso._core import trees
+from jaxcso._core import hardware, trees
 from jaxcso._core.partition import Tree, is_key, is_traced
 
 _CALLS = ("jit", "pjit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
@@ -56,6 +55,15 @@ class Traced:
         """The bytes of all values that depend on the argument: a generous bound on one more lane of a `vmap`."""
         values = [output.aval for operation in self.operations() for output in operation.equation.outvars]
         return max(1, trees.size_in_bytes(values), trees.size_in_bytes(self.shapes))
+
+    def widest(self) -> int:
+        """The bytes of the largest result of one operation."""
+        results = ([output.aval for output in operation.equation.outvars] for operation in self.operations())
+        return max(map(trees.size_in_bytes, results), default=0)
+
+    def applies(self, *primitives: str) -> bool:
+        """Whether any of these acts on something computed from the argument."""
+        return any(operation.name in primitives for operation in self.operations())
 
     def equations(self) -> Iterator[Any]:
         """Every equation, those inside calls, loops and branches included."""

@@ -5,6 +5,7 @@ the inverse error function, which makes normal draws, along a short last axis. I
 convolution only for one layout, which gradients never have. And it fuses nothing into a product, however small.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -15,15 +16,50 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxcso._backend import hardware, switch, threefry
-from jaxcso._backend.known_equations import is_known
-from jaxcso._backend.tracing import Traced, unfused
+from jaxcso._core import checks, hardware
 from jaxcso._core.partition import Tree
+from jaxcso._tracing import threefry
+from jaxcso._tracing.traced import Traced, unfused
 
 _BODIES = {"jit": "jaxpr", "scan": "jaxpr", "remat2": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _FEWEST_TO_FLATTEN = 512
 _MOST_TERMS, _MOST_MULTIPLICATIONS = 32, 256  # XLA splits a longer sum into several kernels
 _WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
+_CONVOLUTION = {
+    *("window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"),
+    *("feature_group_count", "batch_group_count", "precision", "preferred_element_type"),
+}
+_PARAMETERS: dict[str, set[str]] = {
+    "conv_general_dilated": _CONVOLUTION,
+    "dot_general": {"dimension_numbers", "precision", "preferred_element_type"},
+    "erf_inv": set(),
+    "random_bits": {"shape", "bit_width"},
+    "random_fold_in": set(),
+    "random_split": {"shape"},
+}
+# Only some versions of jax have these. At these values they change nothing.
+_NEUTRAL = {"out_sharding": None, "num_streams": 1}
+
+_setting = jax.make_user_context(default_value=True)  # `jit` traces again when it changes
+
+
+def rewrites(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """A context in which jaxcso does, or does not, rewrite the programs that it traces. By default it does.
+
+    On a CPU, :func:`run` and :func:`as_transform` replace JAX's default generator, convolutions and tiny matrix
+    products with faster forms. Results agree up to rounding, and random bits exactly. Turn this off to compile your
+    functions as you wrote them, for example to look for the cause of a fault.
+
+    Args:
+        enabled: Whether to rewrite. Like JAX's own settings, it holds for this thread, and for what is traced inside.
+
+    Example:
+        >>> estimator = jaxcso.bsgd(nested_problem, inner_samples=20)
+        >>> with jaxcso.rewrites(False):
+        ...     result = jaxcso.run(estimator, optax.sgd(0.1), jnp.zeros(5), key=jax.random.key(0), steps=10)
+    """
+    checks.instance("enabled", enabled, bool, "True or False")
+    return _setting(enabled)
 
 
 def speed_up(jaxpr: Any) -> Any:
@@ -40,7 +76,7 @@ def call_sped_up(function: Callable[[], Tree]) -> Tree:
 
 
 def _applies() -> bool:
-    return switch.is_on() and jax.sharding.get_abstract_mesh().empty and hardware.platform() == "cpu"
+    return _setting.value and jax.sharding.get_abstract_mesh().empty and hardware.platform() == "cpu"
 
 
 def _rewrite(jaxpr: Any, done: dict[int, Any]) -> Any:
@@ -58,7 +94,7 @@ def _rewrite_equation(equation: Any, done: dict[int, Any]) -> Any:
     name, params = equation.primitive.name, equation.params
     if name in _BODIES and _BODIES[name] in params:
         return equation.replace(params={**params, _BODIES[name]: _rewrite(params[_BODIES[name]], done)})
-    if not is_known(equation):
+    if not _is_known(equation):
         return equation
     if name == "erf_inv" and equation.invars[0].aval.size >= _FEWEST_TO_FLATTEN:
         return _computed_by(_flat_erf_inv, equation)
@@ -70,6 +106,15 @@ def _rewrite_equation(equation: Any, done: dict[int, Any]) -> Any:
         settings = {key: params[key] for key in ("shape", "bit_width") if key in params}
         return _computed_by(threefry.RULES[name], equation, **settings)
     return equation
+
+
+def _is_known(equation: Any) -> bool:
+    """Whether the equation has one result, exactly the parameters that a rewrite takes into account, and no mesh."""
+    if equation.primitive.name not in _PARAMETERS or len(equation.outvars) != 1:
+        return False
+    active = {name for name, value in equation.params.items() if name not in _NEUTRAL or value != _NEUTRAL[name]}
+    on_one_device = all(atom.aval.sharding.mesh.empty for atom in (*equation.invars, *equation.outvars))
+    return on_one_device and active == _PARAMETERS[equation.primitive.name]
 
 
 def _computed_by(function: Callable[..., jax.Array], equation: Any, **settings: Any) -> Any:

@@ -1,0 +1,92 @@
+"""What a traced function does with derivative rules, keys and counts, where running it would not show that."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jaxcso._core.partition import is_array, is_key, is_traced
+from jaxcso._tracing.traced import Operation, Traced
+
+_TRUE_DERIVATIVES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (jax, optax))
+_GROWING = ("mul", "integer_pow", "pow", "square", "shift_left")
+# An index that has passed through one of these may have been brought back into range.
+_MAY_BOUND = ("rem", "div", "sub", "min", "clamp", "and", "random_fold_in", "while", "scan", "cond")
+
+
+def allows_mixed_mode(objective: Traced) -> bool:
+    """Mixed mode needs forward derivatives and a symmetric Hessian. A user's derivative rule may spoil either."""
+    for equation in objective.equations():
+        name = equation.primitive.name
+        if name.startswith("custom_vjp"):
+            return False
+        if name == "custom_jvp_call":
+            parts = equation.params["call_jaxpr"].jaxpr, equation.params["jvp_jaxpr_fun"]
+            if not all((part.debug_info.func_filename or "").startswith(_TRUE_DERIVATIVES) for part in parts):
+                return False
+    return not objective.calls_host()
+
+
+def multiplies_integers(function: Traced) -> bool:
+    """Whether an integer made from the argument could overflow."""
+    return any(
+        operation.name in _GROWING and jnp.issubdtype(operation.equation.outvars[0].aval.dtype, jnp.integer)
+        for operation in function.operations()
+    )
+
+
+def indexes_past(function: Traced, count: int) -> bool:
+    """Whether an argument of `count` would index an array past its end."""
+    operations = function.operations(_MAY_BOUND)
+    return any(slices <= count for operation in operations for slices in _slices_to_choose(operation))
+
+
+def _slices_to_choose(operation: Operation) -> list[int]:
+    """For each axis that is indexed by the traced argument, how many slices it holds."""
+    equation = operation.equation
+    if operation.name == "dynamic_slice":
+        axes = [axis for axis, sources in enumerate(operation.sources[1:]) if sources]
+    elif operation.name == "gather" and len(equation.params["dimension_numbers"].start_index_map) == 1:
+        axes = equation.params["dimension_numbers"].start_index_map if equation.invars[1].aval.size == 1 else []
+    else:
+        return []
+    if operation.sources[0]:
+        return []
+    return [equation.invars[0].aval.shape[axis] // max(1, equation.params["slice_sizes"][axis]) for axis in axes]
+
+
+def can_vary(sampler: Traced) -> bool:
+    """Whether the result comes from the key, or from a traced value that it closes over, such as an item or a task."""
+    opened = Traced(lambda arguments: sampler(*arguments), (jax.eval_shape(jax.random.key, 0), sampler.constants))
+    _, (uses_key, *used) = partial_eval.dce_jaxpr(opened.closed.jaxpr, [True] * len(sampler.shapes))
+    return uses_key or is_traced(list(itertools.compress(sampler.constants, used)))
+
+
+def have_same_constants(first: Traced, second: Traced) -> bool:
+    before, after = (list(_constants(traced.closed)) for traced in (first, second))
+    return len(before) == len(after) and all(map(_same, before, after))
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    """The arrays and literals of a jaxpr, those in its calls, loops and branches included."""
+    yield from getattr(program, "consts", ())
+    atoms = [*program.outvars, *(atom for equation in program.eqns for atom in equation.invars)]
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+    for equation in program.eqns:
+        for body in core.jaxprs_in_params(equation.params):
+            yield from _constants(body)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b or is_traced((a, b)):
+        return True
+    with jax.core.eval_context():
+        a, b = (jax.random.key_data(value) if is_array(value) and is_key(value) else value for value in (a, b))
+    return np.asarray(jax.device_get(a)).tobytes() == np.asarray(jax.device_get(b)).tobytes()  # NaN equals itself
