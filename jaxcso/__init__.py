@@ -5,6 +5,7 @@ A problem says what to minimise, an estimator gives a gradient for it, and any o
 
 from jaxcso import extend, problems, prox, recipes
 from jaxcso._backend.samplers import deterministic
+from jaxcso._core.doubts import Failed
 from jaxcso._core.hardware import assume_device_memory
 from jaxcso._core.protocol import Estimator, Info
 from jaxcso._tracing.cpu_rewrites import rewrites
@@ -44,8 +45,8 @@ from jaxcso.diagnostics._memory import memory_needed
 from jaxcso.diagnostics._stationarity import moreau_stationarity
 from jaxcso.running._result import Interrupted, Result
 from jaxcso.running._run import run
-from jaxcso.running._tasks import over_tasks
-from jaxcso.running._transforms import as_loss, as_transform, project
+from jaxcso.transforms._links import as_loss, as_transform, project
+from jaxcso.transforms._tasks import over_tasks
 
 __version__ = "0.2.0"
 
@@ -55,6 +56,7 @@ __all__ = [
     "CSOProblem",
     "Diagnosis",
     "Estimator",
+    "Failed",
     "Indexed",
     "Info",
     "InnerLoop",

@@ -119,8 +119,12 @@ MISTAKES = {
     r'weights were given with output="last"': lambda: run(BSGD, weights=lambda count: 1),
     r"named 'value'. Rename": lambda: run(BSGD, evaluate=lambda x, state: {"value": x}),
     r"progress and checkpoint.*inside jit": lambda: jax.jit(lambda: run(BSGD, progress=True))(),
-    r"estimate changed its state": lambda: run(custom(lambda key, x, state: (x, 0.5, jaxcso.Info(x, 1)))),
-    r"gradient of shapes \(2,\)": lambda: run(custom(lambda key, x, state: (jnp.ones(2), state, jaxcso.Info(x, 1)))),
+    r"estimate returned a state that is laid out wrongly": lambda: run(
+        custom(lambda key, x, state: (x, 0.5, jaxcso.Info(x, 1)))
+    ),
+    r"a gradient that is laid out wrongly: it is \[2\]": lambda: run(
+        custom(lambda key, x, state: (jnp.ones(2), state, jaxcso.Info(x, 1)))
+    ),
     r"Pass both or neither": lambda: jaxcso.Estimator(BSGD.init, BSGD.estimate, draw=BSGD.draw),
     r"The history would take .*Raise record_every": lambda: run(
         BSGD, steps=10**9, record_every=1, evaluate=lambda x, state: jnp.zeros(10**6)

@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "cso": SHARED,
     "bilevel": SHARED | {"extend"},
     "running": SHARED,
+    "transforms": SHARED,
     "problems": SHARED | {"cso", "bilevel"},
     "diagnostics": SHARED | {"cso", "bilevel"},
 }

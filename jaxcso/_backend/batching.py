@@ -80,11 +80,20 @@ class Maximum:
 
 def mean(function: Callable[[Tree], Tree], items: LazyStack, chunk_size: int | None = None) -> Tree:
     """The mean of a function over items, in float32 or wider. Reverse mode keeps one chunk's values at a time."""
-    if items.count == 1:
-        return trees.widen(function(items.take(0)))
+    return mean_and_stack(lambda item: (function(item), None), items, chunk_size)[0]
 
-    def chunk_sum(chunk: Tree, included: jax.Array) -> Tree:
-        return _masked_sum(map_items(function, chunk, included.size), included)
+
+def mean_and_stack(
+    function: Callable[[Tree], tuple[Tree, Tree]], items: LazyStack, chunk_size: int | None = None
+) -> tuple[Tree, Tree]:
+    """The `mean` of the function's first results, and its second ones stacked."""
+    if items.count == 1:
+        term, kept = function(items.take(0))
+        return trees.widen(term), jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], kept)
+
+    def chunk_sum(chunk: Tree, included: jax.Array) -> tuple[Tree, Tree]:
+        terms, kept = map_items(function, chunk, included.size)
+        return _masked_sum(terms, included), kept
 
     return _add_chunks(chunk_sum, function, items, chunk_size)
 
@@ -96,14 +105,14 @@ def mean_gradient(
     if items.count == 1:
         return trees.widen(jax.grad(loss, has_aux=True)(x, items.take(0)))
 
-    def chunk_sum(chunk: Tree, included: jax.Array) -> Tree:
+    def chunk_sum(chunk: Tree, included: jax.Array) -> tuple[Tree, None]:
         def total(x: Tree) -> Tree:
             return _masked_sum(map_items(functools.partial(loss, x), chunk, included.size), included)
 
         # The gradient of the sum, not a sum of gradients: no array has one copy of x for each item.
-        return trees.widen(jax.grad(total, has_aux=True)(x))
+        return trees.widen(jax.grad(total, has_aux=True)(x)), None
 
-    return _add_chunks(chunk_sum, functools.partial(loss, x), items, chunk_size)
+    return _add_chunks(chunk_sum, functools.partial(loss, x), items, chunk_size)[0]
 
 
 def collect(function: Callable[[Tree], Tree], items: LazyStack, chunk_size: int | None = None) -> Tree:
@@ -117,8 +126,7 @@ def collect(function: Callable[[Tree], Tree], items: LazyStack, chunk_size: int 
         return map_items(lambda index: function(items.take(index)), mesh.shard_rows(indices), chunk)
 
     padded = jnp.minimum(jnp.arange(-(-items.count // chunk) * chunk), items.count - 1)
-    results = jax.lax.map(map_chunk, padded.reshape(-1, chunk))
-    return jax.tree.map(lambda leaf: leaf.reshape(padded.size, *leaf.shape[2:])[: items.count], results)
+    return _joined(jax.lax.map(map_chunk, padded.reshape(-1, chunk)), items.count)
 
 
 def map_items(function: Callable[[Tree], Tree], stacked: Tree, count: int) -> Tree:
@@ -153,19 +161,20 @@ def choose_chunk(function: Callable[[Tree], Tree], items: LazyStack, count: int,
 
 
 def _add_chunks(
-    chunk_sum: Callable[[Tree, jax.Array], Tree],
+    chunk_sum: Callable[[Tree, jax.Array], tuple[Tree, Tree]],
     function: Callable[[Tree], Tree],
     items: LazyStack,
     requested: int | None,
-) -> Tree:
+) -> tuple[Tree, Tree]:
     count, devices = items.count, mesh.device_count()
     share = -(-count // devices)
     chunk = choose_chunk(function, items, share, requested)
     if chunk == count and devices == 1:
-        return _finish(chunk_sum(items.stack(), jnp.ones(count, bool)), count)
+        totals, kept = chunk_sum(items.stack(), jnp.ones(count, bool))
+        return _finish(totals, count), kept
 
-    def add_share(device: ArrayLike) -> Tree:
-        def add_chunk(first: jax.Array) -> Tree:
+    def add_share(device: ArrayLike) -> tuple[Tree, Tree]:
+        def add_chunk(first: jax.Array) -> tuple[Tree, Tree]:
             offsets = first + jnp.arange(chunk, dtype=jnp.int32)
             indices = device * share + offsets
             # Padding repeats the last item, so that it can bring no NaN of its own.
@@ -175,17 +184,26 @@ def _add_chunks(
         if chunk == share:
             return add_chunk(jnp.int32(0))
         traced = Traced(add_chunk, jnp.int32(0))
-        start = _by_kind(trees.Sum.starting_at, lambda worst: worst - jnp.inf, trees.zeros(traced.shapes))
+        shapes = traced.shapes[0]
+        start = _by_kind(trees.Sum.starting_at, lambda worst: worst - jnp.inf, trees.zeros(shapes))
 
-        def step(totals: Tree, first: jax.Array) -> tuple[Tree, None]:
-            terms = jax.checkpoint(lambda first: traced(first), prevent_cse=False)(first)
-            return _by_kind(lambda term, total: total.add(term), jnp.maximum, terms, totals), None
+        def step(totals: Tree, first: jax.Array) -> tuple[Tree, Tree]:
+            terms, kept = jax.checkpoint(lambda first: traced(first), prevent_cse=False)(first)
+            return _by_kind(lambda term, total: total.add(term), jnp.maximum, terms, totals), kept
 
-        totals, _ = jax.lax.scan(step, start, jnp.arange(0, share, chunk, dtype=jnp.int32))
-        return _by_kind(lambda _, total: total.total, lambda _, worst: worst, traced.shapes, totals)
+        totals, kept = jax.lax.scan(step, start, jnp.arange(0, share, chunk, dtype=jnp.int32))
+        return _by_kind(lambda _, total: total.total, lambda _, worst: worst, shapes, totals), _joined(kept, share)
 
-    totals = add_share(0) if devices == 1 else _masked_sum(mesh.on_each_device(add_share), jnp.ones(devices, bool))
-    return _finish(totals, count)
+    if devices == 1:
+        totals, kept = add_share(0)
+        return _finish(totals, count), kept
+    totals, kept = mesh.on_each_device(add_share)
+    return _finish(_masked_sum(totals, jnp.ones(devices, bool)), count), _joined(kept, count)
+
+
+def _joined(pieces: Tree, count: int) -> Tree:
+    """Two leading axes as one, without the padding at its end."""
+    return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:])[:count], pieces)
 
 
 def _by_kind(on_sum: Callable[..., Any], on_worst: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:

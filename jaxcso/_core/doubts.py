@@ -1,4 +1,25 @@
-"""The reasons for which a run's gradients may not be trusted, and the warning that `run` gives for each."""
+"""The one way to fail: doubts name the cause in any program, and outside `jit` and `vmap` they raise `Failed`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxcso._core.partition import is_traced
+
+
+class Failed(RuntimeError):
+    """A call could not give what it promises. The message has the cause and the remedy.
+
+    Attributes:
+        result: The work done so far. In a notebook it is ``sys.last_value.result``.
+        doubts: The names of the causes.
+    """
+
+    def __init__(self, message: str, result: Any = None, doubts: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.result, self.doubts = result, doubts
+
 
 CAPS = ("inner_capped", "linear_capped")  # fields of `Info`, which `run` counts over all steps
 
@@ -37,5 +58,14 @@ MESSAGES: dict[str, str] = {
 
 
 def message(name: str) -> str:
-    generic = f"The estimator's review of this run raised the doubt {name!r}, so its gradients may be wrong."
-    return MESSAGES.get(name, generic)
+    return MESSAGES.get(name, f"The estimator raised the doubt {name!r}, so its gradients may be wrong.")
+
+
+def raised(doubts: Mapping[str, Any] | None) -> tuple[str, ...]:
+    """The names of the true flags. Under `jit` or `vmap` none is known."""
+    return () if is_traced(doubts) else tuple(name for name, flag in (doubts or {}).items() if np.asarray(flag).any())
+
+
+def throw_if_any(doubts: Mapping[str, Any] | None, where: str, result: Any = None) -> None:
+    if names := raised(doubts):
+        raise Failed(" ".join([f"{where}.", *map(message, names)]), result, names)

@@ -1,5 +1,6 @@
 """The estimator protocol, which joins problems to optimizers."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -7,8 +8,8 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import jax
 import numpy as np
 
-from jaxcso._core import checks
-from jaxcso._core.partition import Tree, is_array, is_traced
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Skeleton, Tree, is_array, is_traced
 
 Estimate: TypeAlias = tuple[Tree, Any, "Info"]
 MeanSamples: TypeAlias = Callable[[np.ndarray], Any]
@@ -27,6 +28,7 @@ class Info:
         linear_residual: ``|Hv - f_y| / |f_y|``, for estimators that solve that system.
         inner_capped: 1 if the inner solve ended above its tolerance, and 0 if not. None without a tolerance.
         linear_capped: The same for the linear solve.
+        doubts: A dict of flags, each true if the estimate failed for that cause. :func:`run` stops at such a step.
         extras: The mean of the objective's auxiliary dict, and what the method adds to it.
     """
 
@@ -37,6 +39,7 @@ class Info:
     linear_residual: Any = None
     inner_capped: Any = None
     linear_capped: Any = None
+    doubts: Any = None
     extras: Any = None
 
 
@@ -44,6 +47,19 @@ class Info:
 @dataclasses.dataclass(frozen=True)
 class EmptyState:
     """The state of an estimator that carries nothing."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cued:
+    """The draws of a step that can be told whether to report. An inner residual costs a whole gradient."""
+
+    draws: Tree
+    report: jax.Array | None = None  # None for always
+
+
+def cued(draws: Tree, report: jax.Array | None) -> Tree:
+    return Cued(draws.draws, report) if isinstance(draws, Cued) else draws
 
 
 @runtime_checkable
@@ -125,6 +141,28 @@ class Estimator:
 
 def check_estimator(name: str, value: Any) -> None:
     checks.instance(name, value, Estimator, "an Estimator, such as jaxcso.bsgd(problem, inner_samples=10)")
+
+
+def check_like(returned: str, found: Tree, wanted: Tree, remedy: str, *, dtypes: bool = True) -> None:
+    """Refuses a result that is not laid out as `wanted` is. `returned` says who returned what."""
+    layouts = [trees.layout(tree, dtypes=dtypes) for tree in (found, wanted)]
+    structures = [{"its structure": jax.tree.structure(tree)} for tree in (found, wanted)]
+    for given, expected in (layouts, structures):
+        if difference := trees.differences(given, expected, "there", "in the one wanted"):
+            raise ValueError(f"{returned} that is laid out wrongly: {difference}. {remedy}")
+
+
+def checked_estimate(result: Any, x: Tree, skeleton: Skeleton, state: Any) -> Estimate:
+    """The result of `estimate` at the floats x, with the gradient of those alone."""
+    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Info)):
+        raise ValueError(f"estimate returned {checks.describe(result)}. Return (gradient, state, jaxcso.Info).")
+    gradient, (_, new_state, info) = result[0], result
+    with contextlib.suppress(ValueError, TypeError):  # a gradient of another structure is named below
+        gradient = skeleton.select(gradient)
+    check_like("estimate returned a gradient", gradient, x, "Return the structure and shapes of x.", dtypes=False)
+    remedy = "Make init return the structure, shapes and dtypes that estimate does."
+    check_like("estimate returned a state", new_state, state, remedy)
+    return gradient, new_state, info
 
 
 def example_estimator(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -69,6 +69,27 @@ def keep_dtypes(new: Tree, old: Tree) -> Tree:
 
 def size_in_bytes(tree: Tree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+
+
+def name_of(path: Any) -> str:
+    return jax.tree_util.keystr(path).removeprefix(".")
+
+
+def named_leaves(tree: Tree) -> dict[str, Any]:
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def layout(tree: Tree, *, dtypes: bool = True) -> dict[str, str]:
+    """Each leaf's dtype and shape, by its path."""
+    types = {name: leaf if hasattr(leaf, "dtype") else jax.typeof(leaf) for name, leaf in named_leaves(tree).items()}
+    return {name: f"{each.dtype if dtypes else ''}{list(each.shape)}" for name, each in types.items()}
+
+
+def differences(found: Mapping[str, Any], wanted: Mapping[str, Any], there: str = "there", here: str = "here") -> str:
+    """The first few differences in words, or an empty string."""
+    pairs = {name: (found.get(name, "absent"), wanted.get(name, "absent")) for name in {**found, **wanted}}
+    listed = [f"{name or 'it'} is {a} {there} and {b} {here}" for name, (a, b) in pairs.items() if a != b]
+    return "; ".join(listed[:4]) + (f"; and {len(listed) - 4} more" if len(listed) > 4 else "")
 
 
 def zeros(shapes: Tree) -> Tree:

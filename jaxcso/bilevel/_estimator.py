@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jaxcso._backend.building import build_estimator
 from jaxcso._backend.samplers import draws_at_random
 from jaxcso._core import checks, trees
-from jaxcso._core.hardware import full_precision
+from jaxcso._core.hardware import full_precision, limits
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
-from jaxcso._core.protocol import Doubts, Estimate, Estimator, Info, merge_extras
+from jaxcso._core.protocol import Cued, Doubts, Estimate, Estimator, Info, check_like, merge_extras
+from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import Batches, NamedBatches, Stream, start_key
 from jaxcso.bilevel._indexed import warn_if_it_runs_out
@@ -81,6 +82,7 @@ def build_method(
     assumes: Assumptions | None = None,
     deterministic: bool = False,
     handles_prox: bool = False,
+    own_residual: bool = False,
 ) -> Estimator:
     """An estimator from a method's step. `bilevel_estimator` describes the arguments that it has too.
 
@@ -94,6 +96,7 @@ def build_method(
         assumes: What a run is reviewed against.
         deterministic: Whether, without samplers, the estimate is the gradient of the reported value.
         handles_prox: Whether the method is right with an `inner_prox`.
+        own_residual: Whether its solves are of another loss than the inner one.
     """
     if problem.outer_loss is None:
         raise ValueError(f"problem.outer_loss is None, and {name} minimises it. Give it one; only argmin needs none.")
@@ -116,10 +119,10 @@ def build_method(
     def precise(tree: Tree) -> Tree:
         return trees.widen(tree) if differences else tree
 
-    def draw(key: chex.PRNGKey) -> Drawn:
+    def draw(key: chex.PRNGKey) -> Cued:
         *keys, method_key = jax.random.split(key, len(streams) + 1)
         draws = {label: stream.draw(key) for (label, stream), key in zip(streams.items(), keys, strict=True)}
-        return draws, None if problem.sample_init is None else start_key(keys[0]), method_key
+        return Cued((draws, None if problem.sample_init is None else start_key(keys[0]), method_key))
 
     def prepare(drawn: Drawn, x: X, skeleton: Skeleton, state: BilevelState) -> tuple[_guards.Situation, BilevelState]:
         """What the method faces, and the state with the seeds and the memory that hold in this step."""
@@ -158,7 +161,7 @@ def build_method(
         )
 
         def check(x: X, key: chex.PRNGKey) -> None:
-            now, _ = prepare(draw(key), x, skeleton, state)
+            now, _ = prepare(draw(key).draws, x, skeleton, state)
             for guard in guards:
                 guard(now)
 
@@ -168,12 +171,13 @@ def build_method(
                 warn_if_it_runs_out(f"sample_{wanted[label].level}", streams[label].sampler, streams[label].count)
         return state
 
-    def apply(drawn: Drawn, x: X, skeleton: Skeleton, state: BilevelState) -> Estimate:
+    def apply(drawn: Cued, x: X, skeleton: Skeleton, state: BilevelState) -> Estimate:
         with full_precision(differences):
-            now, state = prepare(drawn, x, skeleton, state)
+            now, state = prepare(drawn.draws, x, skeleton, state)
             made = step(now.oracle, now.batch, now.x, now.y, state.memory)
             _check_step(made, now, state)
             solution = made.y if isinstance(made.y, Solution) else _measured(now, made.y)
+            residual = solution.residual if own_residual else _residual_if(drawn.report, now, solution)
             outer = made.outer or Outer(*now.oracle.losses.outer(now.x, solution.y, now.outer_batch))
         state = dataclasses.replace(
             state,
@@ -186,7 +190,7 @@ def build_method(
         info = Info(
             outer.value,
             samples,
-            inner_residual=solution.residual,
+            inner_residual=residual,
             linear_residual=made.linear_residual,
             inner_capped=solution.capped,
             linear_capped=made.linear_capped,
@@ -227,6 +231,18 @@ def _measured(now: _guards.Situation, y: Y) -> Solution:
     return Solution.measured(InnerProblem(now.losses, now.x), trees.cast_like(y, now.y), last_batch)
 
 
+def _residual_if(report: jax.Array | None, now: _guards.Situation, solution: Solution) -> jax.Array | None:
+    """Where the residual is a costly gradient that nothing else needs, only a step that reports takes it."""
+    problem = now.losses.problem
+    is_shared = solution.capped is not None or problem.inner_prox or problem.inner_features
+    if report is None or solution.residual is None or is_shared:
+        return solution.residual
+    measure = Traced(lambda y: _measured(now, y).residual, solution.y)
+    if measure.footprint() < limits().branch_bytes:
+        return solution.residual
+    return jax.lax.cond(report, measure, lambda _: trees.zeros(measure.shapes), solution.y)
+
+
 def _check_step(made: Step, now: _guards.Situation, state: BilevelState) -> None:
     checks.instance("The result of step", made, Step, "jaxcso.extend.Step(gradient, y, memory)")
     if state.optimizer_state is not None and not isinstance(made.y, Solution):
@@ -236,6 +252,4 @@ def _check_step(made: Step, now: _guards.Situation, state: BilevelState) -> None
         )
     y = made.y.y if isinstance(made.y, Solution) else made.y
     for name, new, old in [("gradient", made.gradient, now.x), ("y", y, now.y), ("memory", made.memory, state.memory)]:
-        found, wanted = jax.tree.map(jnp.shape, new), jax.tree.map(jnp.shape, old)
-        if found != wanted:
-            raise ValueError(f"step returned a {name} of shapes {found}. Return the shapes {wanted}.")
+        check_like(f"step returned a {name}", new, old, "Return the shapes that step was given.", dtypes=False)

@@ -6,7 +6,6 @@ from typing import Any
 
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxcso._core import checks, protocol, trees
@@ -37,14 +36,8 @@ def check_estimator(estimator: Estimator, x: Tree, *, key: chex.PRNGKey | None =
     start = jax.tree.map(strongly_typed, estimator.init(x))
 
     def checked(result: Any) -> tuple[Tree, Any, Info]:
-        if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Info)):
-            raise ValueError(f"estimate returned {checks.describe(result)}. Return (gradient, state, jaxcso.Info).")
-        with _rule("The gradient is not laid out like x. Return the structure, shapes and dtypes of x."):
-            gradient = jax.tree.map(jnp.asarray, skeleton.select(result[0]))
-            chex.assert_trees_all_equal_shapes_and_dtypes(gradient, floats)
-        state, info = jax.tree.map(strongly_typed, result[1:])
-        with _rule("estimate changed its state. Make init return the structure, shapes and dtypes that estimate does."):
-            chex.assert_trees_all_equal_shapes_and_dtypes(state, start)
+        gradient, state, info = jax.tree.map(strongly_typed, protocol.checked_estimate(result, floats, skeleton, start))
+        protocol.check_like("estimate returned a gradient", gradient, floats, "Return the dtypes of x.")
         with _rule("info.value and info.samples must be scalars. Reduce them."):
             chex.assert_shape([info.value, info.samples], ())
         return gradient, state, info

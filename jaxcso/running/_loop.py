@@ -16,13 +16,12 @@ from jaxcso._core import checks, hardware, trees
 from jaxcso._core.doubts import CAPS
 from jaxcso._core.optimizers import LINE_SEARCHES, contains, take_step
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
-from jaxcso._core.protocol import Estimate, Estimator, Info, halves
+from jaxcso._core.protocol import Estimate, Estimator, Info, checked_estimate, cued, halves
 from jaxcso._tracing.traced import Traced
 from jaxcso.running._history import empty_buffer, make_row
 from jaxcso.running._items import Stack
 from jaxcso.running._line_search import Search, check_can_search, search_step
 from jaxcso.running._outputs import OUTPUTS
-from jaxcso.running._reports import reporting_when_due
 
 LONGEST_BLOCK = 256
 _OUTPUT_STREAM, REVIEW_STREAM = np.uint32(2**32 - 1), np.uint32(2**32 - 2)  # no step has these numbers
@@ -123,12 +122,11 @@ class Loop:
         """
         capped, carry = carry.capped, dataclasses.replace(carry, capped=None)
         draw = Traced(lambda step: self._draw(key, step), span.start)
-        example = (carry, draw.shapes, span.start)
+        example = (carry, draw.shapes, span.start, span.final)
         step = Traced(lambda arguments: self._step_on(items, span.start, skeleton, *arguments), example)
         evaluate = Traced(lambda carry: self._evaluate(skeleton, carry), carry)
         drawn_ahead = min(self.longest_block, _block_length(draw, key))
         block = drawn_ahead if drawn_ahead > 1 else LONGEST_BLOCK
-        step_with_reports = None if items is None else reporting_when_due(step)
         # A CPU gains from leaving the loop to write a row, and an accelerator from staying in its scan.
         pauses_at_rows = self.evaluate is not None or not loops.asks_host()
         counts_each_step = not pauses_at_rows or _samples_vary(step)
@@ -153,7 +151,7 @@ class Loop:
             def one_step(t: jax.Array, state: tuple[_Progress, jax.Array]) -> tuple[_Progress, jax.Array]:
                 now, samples = state
                 arguments = (now.carry, draws_of(t), t)
-                carry, info = step_with_reports(arguments, has_row(t + 1)) if step_with_reports else step(arguments)
+                carry, info = step((*arguments, has_row(t + 1)))
                 capped = {name: n + jnp.any(getattr(info, name)).astype(jnp.int32) for name, n in now.capped.items()}
                 now = _Progress(carry, info, capped, now.buffer)
                 if not pauses_at_rows:
@@ -193,13 +191,20 @@ class Loop:
         return draws, jax.random.uniform(jax.random.fold_in(jax.random.fold_in(key, _OUTPUT_STREAM), step))
 
     def _step_on(
-        self, items: Stack | None, start: jax.Array, skeleton: Skeleton, carry: Carry, drawn: Any, step: jax.Array
+        self,
+        items: Stack | None,
+        start: jax.Array,
+        skeleton: Skeleton,
+        carry: Carry,
+        drawn: Any,
+        step: jax.Array,
+        report: jax.Array,
     ) -> tuple[Carry, Info]:
         if items is None:
             return self._step(skeleton, carry, drawn, step)
         (key, uniform), estimator = drawn, self.estimator_of(items, step - start)
         loop = dataclasses.replace(self, estimator=estimator)
-        return loop._step(skeleton, carry, (halves(estimator)[0](key), uniform), step)
+        return loop._step(skeleton, carry, (cued(halves(estimator)[0](key), report), uniform), step)
 
     def _step(self, skeleton: Skeleton, carry: Carry, drawn: tuple[Tree, Any], step: jax.Array) -> tuple[Carry, Info]:
         x, state, search, (draws, uniform) = carry.params, carry.estimator_state, carry.search, drawn
@@ -223,9 +228,8 @@ class Loop:
         return Carry(params, state, optimizer_state, output, carry.samples, diverged_at, search=search), info
 
     def _estimate(self, skeleton: Skeleton, draws: Tree, x: Tree, state: Any) -> Estimate:
-        gradient, new_state, info = halves(self.estimator)[1](draws, skeleton.fill(x), state)
-        gradient = skeleton.select(gradient)
-        _check_estimate(x, gradient, state, new_state, info)
+        result = halves(self.estimator)[1](draws, skeleton.fill(x), state)
+        gradient, new_state, info = checked_estimate(result, x, skeleton, state)
         return gradient, new_state, _as_reported(info)
 
     def _weight(self, step: jax.Array) -> jax.Array:
@@ -279,19 +283,3 @@ def _block_length(draw: Traced, key: jax.Array) -> int:
         return 1
     fitting = max(1, hardware.limits().block_bytes // draw.footprint())
     return 2 ** (fitting.bit_length() - 1)
-
-
-def _check_estimate(x: Tree, gradient: Tree, state: Any, new_state: Any, info: Any) -> None:
-    checks.instance("The third result of estimate", info, Info, "jaxcso.Info(value, samples)")
-    shapes, gradient_shapes = jax.tree.map(jnp.shape, x), jax.tree.map(jnp.shape, gradient)
-    if shapes != gradient_shapes:
-        raise ValueError(f"estimate returned a gradient of shapes {gradient_shapes}. Return the shapes of x, {shapes}.")
-    before, after = (
-        [(jax.tree_util.keystr(path), jnp.shape(leaf), str(jax.typeof(leaf).dtype)) for path, leaf in leaves]
-        for leaves in map(jax.tree.leaves_with_path, (state, new_state))
-    )
-    if before != after:
-        raise ValueError(
-            f"estimate changed its state from {before} to {after}. "
-            "Make init return the structure, shapes and dtypes that estimate does."
-        )

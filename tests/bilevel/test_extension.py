@@ -85,8 +85,11 @@ def test_other_leaves_dtypes_extras_differences_a_mesh_and_a_checkpoint(tmp_path
     ("step", "message"),
     [
         (lambda oracle, batch, x, y, memory: (x, y), "result of step is a tuple.*Step"),
-        (lambda oracle, batch, x, y, memory: Step(x[0], y), r"gradient of shapes \(\)"),
-        (lambda oracle, batch, x, y, memory: Step(x, y, y), r"memory of shapes \(3,\).*None"),
+        (lambda oracle, batch, x, y, memory: Step(x[0], y), r"a gradient that is laid out wrongly: it is \[\] there"),
+        (
+            lambda oracle, batch, x, y, memory: Step(x, y, y),
+            r"a memory that is laid out wrongly: it is \[3\] there and absent",
+        ),
         (lambda oracle, batch, x, y, memory: oracle.solve(x, y, None), "no solver"),
         (lambda oracle, batch, x, y, memory: batch.hessian, "batches are inner, outer, and none is called hessian"),
     ],

@@ -17,8 +17,10 @@ def custom(estimate, **options):
 
 BROKEN = {
     "estimate returned a tuple": custom(lambda key, x, state: (x, state)),
-    "not laid out like x": custom(lambda key, x, state: (x.astype(jnp.float16), state, INFO)),
-    "changed its state": custom(lambda key, x, state: (x, x, INFO)),
+    "a gradient that is laid out wrongly: it is float16": custom(
+        lambda key, x, state: (x.astype(jnp.float16), state, INFO)
+    ),
+    "a state that is laid out wrongly": custom(lambda key, x, state: (x, x, INFO)),
     "must be scalars": custom(lambda key, x, state: (x, state, jaxcso.Info(x, 1))),
     "not finite": custom(lambda key, x, state: (x / state, state, INFO)),
     "A second trace": custom(lambda key, x, state: (x * next(CALLS), state, INFO)),

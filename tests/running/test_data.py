@@ -300,19 +300,16 @@ def test_reading_ahead_is_bounded_and_makes_many_steps_a_call(monkeypatch):
 
 def test_a_costly_residual_is_computed_only_for_a_row():
     def make_estimator(item):
-        def estimate(key, x, state):
-            # A pure callback runs only if its result is wanted.
-            residual = jax.pure_callback(lambda item: computed.append(int(item)) or item, item, item)
-            residual = jnp.full(2**17, residual + x).max()
-            return 1.0 * item, state, jaxcso.Info(x, 1, inner_residual=residual, extras={"x": x, "one": 1.0})
+        def inner_loss(x, y, batch):  # a pure callback runs only if its result is wanted
+            scale = jax.pure_callback(lambda _: gradients.append(1) or np.float32(1), item, jax.lax.stop_gradient(y))
+            return scale * jnp.mean(jnp.full(2**17, y - item) ** 2) / 2
 
-        return jaxcso.Estimator(lambda x: (), estimate)
+        return jaxcso.direct(jaxcso.BilevelProblem(inner_loss, lambda x, y, _: y, jnp.zeros_like), descent(1, 0.5))
 
-    computed = []
-    result = jaxcso.run(make_estimator, ASCENT, 0.0, key=KEY, data=range(10), record_every=4)
-    assert (computed, result.params) == ([3, 7, 9], 45)
-    columns = [result.history[name].tolist() for name in ("inner_residual", "x", "one")]
-    assert columns == [[6, 28, 45], [3, 21, 36], [1, 1, 1]]
+    gradients = []
+    result = jaxcso.run(make_estimator, ASCENT, 0.0, key=KEY, data=np.arange(10.0), record_every=4)
+    assert_close(result.history["inner_residual"], np.array([1.5, 3.5, 4.5]), 1e-3)
+    assert len(gradients) == 10 + 3
 
 
 def test_keys_sparse_arrays_and_narrow_floats_are_items_too():

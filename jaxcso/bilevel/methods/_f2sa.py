@@ -105,5 +105,6 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
         guards=[resolves_penalty, _guards.resolves_outer_loss, *_guards.STATIONARY_IN_A_FIXED_SET],
         init_memory=both_starts if inner.warm_start else None,
         differences=True,
+        own_residual=True,
         assumes=Assumptions(),
     )

@@ -13,17 +13,19 @@ from jaxcso._core import checks, trees
 from jaxcso._core.doubts import CAPS
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import (
+    Cued,
     Doubts,
     EmptyState,
     Estimate,
     Estimator,
     Info,
     Restarting,
+    cued,
     example_estimator,
+    halves,
 )
-from jaxcso.running._carrying import mean_and_stack
 
-_WORST_OF_TASKS = ("inner_residual", "linear_residual", *CAPS)
+_WORST_OF_TASKS = ("inner_residual", "linear_residual", "doubts", *CAPS)
 
 
 def over_tasks(
@@ -83,10 +85,10 @@ def over_tasks(
         count = checks.count("tasks", tasks)
     task_draws = 0 if sample_task is None else 1
 
-    def draw(key: jax.Array) -> tuple[Any, jax.Array]:
+    def draw(key: jax.Array) -> Cued:
         task_key, estimate_key = jax.random.split(key)
         drawn = None if sample_task is None else batching.draw_many(sample_task, task_key, count, for_mesh=True)
-        return drawn, estimate_key
+        return Cued((drawn, estimate_key))
 
     def read(drawn: Any) -> LazyStack:
         return LazyStack.given(batch, count) if sample_task is None else LazyStack.drawn(sample_task, drawn, count)
@@ -102,40 +104,29 @@ def over_tasks(
 
         return batching.collect(init_task, LazyStack.computed(lambda index: index, count), chunk_size)
 
-    def apply(draws: tuple[Any, jax.Array], x: Tree, skeleton: Skeleton, state: Any) -> Estimate:
-        drawn, key = draws
+    def apply(cue: Cued, x: Tree, skeleton: Skeleton, state: Any) -> Estimate:
+        drawn, key = cue.draws
         step_tasks, params = read(drawn), skeleton.fill(x)
 
-        def estimate_task(item: tuple[Tree, jax.Array, Any]) -> tuple[Tree, dict[str, Any], Any]:
+        def estimate_task(item: tuple[Tree, jax.Array, Any]) -> tuple[Tree, Any]:
             task, task_key, own = item
             estimator = make_estimator(task)
-            gradient, own, info = estimator.estimate(task_key, params, own if carry_state else estimator.init(params))
-            residuals = {name: getattr(info, name) for name in _WORST_OF_TASKS}
-            return (skeleton.select(gradient), info.value, info.samples, info.extras), residuals, own
+            draw_task, apply_task = halves(estimator)
+            own = own if carry_state else estimator.init(params)
+            gradient, own, info = apply_task(cued(draw_task(task_key), cue.report), params, own)
+            worst = Maximum({name: getattr(info, name) for name in _WORST_OF_TASKS})
+            terms = skeleton.select(gradient), info.value, info.samples, info.extras, worst
+            return terms, own if carry_state else state
 
         def take(index: Any) -> tuple[Tree, jax.Array, Any]:
             return step_tasks.take(index), jax.random.fold_in(key, index), trees.row(state, index)
 
-        def afresh(item: Tree) -> tuple[Tree, Maximum]:
-            terms, residuals, _ = estimate_task(item)
-            return terms, Maximum(residuals)
-
-        def carrying(item: Tree) -> tuple[Tree, Tree]:
-            terms, residuals, own = estimate_task(item)
-            return terms, (residuals, own)
-
-        items = LazyStack.computed(take, count)
-        if carry_state:
-            means, (residuals, state) = mean_and_stack(carrying, items, chunk_size)
-            residuals = jax.tree.map(lambda column: column.max(axis=0), residuals)
-        else:
-            means, largest = batching.mean(afresh, items, chunk_size)
-            residuals = largest.value
-        gradient, value, samples, extras = means
-        return gradient, state, Info(value, count * (samples + task_draws), extras=extras, **residuals)
+        means, states = batching.mean_and_stack(estimate_task, LazyStack.computed(take, count), chunk_size)
+        gradient, value, samples, extras, worst = means
+        return gradient, states, Info(value, count * (samples + task_draws), extras=extras, **worst.value)
 
     def review(key: jax.Array, x0: Tree, x: Tree, skeleton: Skeleton, state: Any, history: dict[str, Any]) -> Doubts:
-        drawn, key = draw(key)
+        drawn, key = draw(key).draws
         step_tasks = read(drawn)
 
         def clears_task(index: jax.Array) -> Maximum:
@@ -149,7 +140,7 @@ def over_tasks(
         cleared = batching.mean(clears_task, LazyStack.computed(lambda index: index, count), chunk_size)
         return {name: flag == 0 for name, flag in cleared.value.items()}
 
-    example = example_estimator(make_estimator, lambda: read(draw(jax.random.key(0))[0]).take(0))
+    example = example_estimator(make_estimator, lambda: read(draw(jax.random.key(0)).draws[0]).take(0))
     if example.stateful and not carry_state:
         raise ValueError(
             f"make_estimator returned {example!r}, which is stateful: it is only right when its state is carried, and "
