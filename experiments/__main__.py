@@ -4,6 +4,8 @@ import difflib
 import importlib
 import sys
 
+from experiments import StudyError
+
 EXPERIMENTS = {
     "sine-maml": "meta-learning of sine waves: BSGD, FO-MAML, Adam and BSpiderBoost",
     "invariant-logistic": "logistic regression on noisy features: BSGD against SAA",
@@ -52,12 +54,8 @@ def main(argv: list[str]) -> None:
         if (error.name or "").partition(".")[0] not in THIRD_PARTY:
             raise
         sys.exit(f"error: {name} needs {error.name}; install it with: pip install '.[experiments]'")
-    except Exception as error:
-        # The loaders stay unimported for the experiments that read no data.
-        data, harness = sys.modules.get("experiments.data"), sys.modules.get("experiments.harness")
-        if (data and isinstance(error, data.DataError)) or (harness and isinstance(error, harness.StudyError)):
-            sys.exit(f"error: {error}")
-        raise
+    except StudyError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,7 @@ import jax
 from experiments import harness
 from experiments.benchmark import memory, scaling, unrolling
 from experiments.benchmark.timing import Row, compare
-from experiments.harness import files, machine
-from experiments.harness.tables import format_table
+from experiments.harness import formats, provenance
 
 WORKLOADS = ("logistic", "sine", "representation", "lasso", "lenet", "newsgroups", "convolution", "wide", "loader")
 MEASUREMENTS = scaling.PARTS | memory.PARTS | unrolling.PARTS
@@ -36,10 +35,10 @@ def main(argv: list[str]) -> None:
         with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
             tables[part] = measure(part, options.data_dir, rounds=3 if options.quick else 7)
         shown = [{name: value for name, value in row.items() if name != "ratios"} for row in tables[part]]
-        print(f"\n{part}\n{format_table(shown)}", flush=True)
+        print(f"\n{part}\n{formats.format_table(shown)}", flush=True)
         peers = {name: getattr(sys.modules[name], "__version__", "") for name in PEERS if name in sys.modules}
-        report = {"versions": machine.versions() | peers, "hardware": machine.hardware(), "tables": tables}
-        files.write_json(options.out / "benchmark.json", files.plain(report, 4))
+        report = {"versions": provenance.versions() | peers, "hardware": provenance.hardware(), "tables": tables}
+        formats.write_json(options.out / "benchmark.json", formats.plain(report, 4))
     if rows := [row for table in tables.values() for row in table if "ratios" in row]:
         plot(rows, options.out / "benchmark.png")
 

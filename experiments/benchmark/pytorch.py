@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from experiments.benchmark.timing import Contender, seconds
-from experiments.harness.machine import usable_cores
+from experiments.harness.workers import usable_cores
 
 Tensors = Sequence[torch.Tensor]
 

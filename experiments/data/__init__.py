@@ -1,8 +1,7 @@
-"""Loaders for the real data sets, one module each; ``docs/data.md`` has their sources and layouts.
+"""Loaders for the real data sets, one module each; ``docs/data.md`` has their sources and layouts."""
 
-This module imports none of them, so that ``DataError`` can be caught without NumPy, Pillow or scikit-learn.
-"""
+from experiments import StudyError
 
 
-class DataError(Exception):
+class DataError(StudyError):
     """A data file is missing, damaged or not the one expected. The message names it and the remedy."""

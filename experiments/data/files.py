@@ -1,6 +1,7 @@
-"""Read files and archives alike, however they are packed."""
+"""Read files, archives, text and images, however they are packed."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -9,10 +10,14 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
+
+import numpy as np
+from PIL import Image, ImageOps
 
 READ_ERRORS = (OSError, EOFError, ValueError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".webp"}
 
 
 def read_bytes(path: Path) -> bytes:
@@ -56,3 +61,22 @@ def visible_files(folder: Path) -> list[Path]:
 
 def is_hidden(parts: Iterable[str]) -> bool:
     return any(part.startswith(".") or part.lower() in SYSTEM_FILES for part in parts)
+
+
+def decode_lines(content: bytes) -> list[str]:
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's > writes
+    return content.decode("utf-16" if wide else "utf-8-sig", "backslashreplace").splitlines()
+
+
+def is_image(name: PurePath) -> bool:
+    return name.suffix.lower() in IMAGE_SUFFIXES
+
+
+def decode_image(name: PurePath, content: bytes, *, mode: str, size: int) -> np.ndarray:
+    """The central square as uint8 (size, size, channels), in Pillow's ``mode``."""
+    try:
+        with Image.open(io.BytesIO(content)) as image:
+            square = ImageOps.fit(image.convert(mode), (size, size), Image.Resampling.LANCZOS)
+    except (OSError, SyntaxError):  # Pillow raises the second for a broken PNG chunk
+        raise ValueError(f"{name} is truncated or is not an image") from None
+    return np.asarray(square).reshape(size, size, -1)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from experiments.data import DataError, images
-from experiments.data.files import visible_files
+from experiments.data import DataError
+from experiments.data.files import decode_image, is_image, visible_files
 
 SIZE = 84
 FOLDERS = ("mini-imagenet", "mini_imagenet", "miniimagenet", "miniImageNet", "")
@@ -32,13 +32,13 @@ def load_mini_imagenet(data_dir: Path | None) -> tuple[np.ndarray, ...]:
 
 
 def _decode(file: Path) -> np.ndarray:
-    return images.decode(file, file.read_bytes(), mode="RGB", size=SIZE)
+    return decode_image(file, file.read_bytes(), mode="RGB", size=SIZE)
 
 
 def _list_classes(root: Path, split: str) -> list[list[Path]]:
     classes = collections.defaultdict(list)
     if (place := root / split).is_dir():
-        for file in filter(images.is_image, visible_files(place)):
+        for file in filter(is_image, visible_files(place)):
             classes[file.parent.name].append(file)
     elif (place := root / f"{split}.csv").is_file():
         rows = csv.DictReader(place.read_text(encoding="utf-8-sig", errors="replace").splitlines(), restval="")

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from experiments.data import images
-from experiments.data.files import read_tree
+from experiments.data.files import decode_image, is_image, read_tree
 from experiments.data.sources import Source
 
 HOME = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
@@ -59,10 +58,10 @@ def _read_arrays(path: Path, split: str) -> Characters:
 
 
 def _read_images(path: Path) -> Characters:
-    files = {name: content for name, content in read_tree(path).items() if images.is_image(name)}
+    files = {name: content for name, content in read_tree(path).items() if is_image(name)}
     pixels, alphabets = [], []
     for character, names in itertools.groupby(files, key=lambda name: name.parent):
-        drawings = [255 - images.decode(name, files[name], mode="L", size=SIZE) for name in names]
+        drawings = [255 - decode_image(name, files[name], mode="L", size=SIZE) for name in names]
         if len(drawings) != DRAWINGS:
             raise ValueError(f"{character} has {len(drawings)} drawings, not {DRAWINGS}")
         pixels.append(drawings)

@@ -34,8 +34,8 @@ numbers. Each finished trial is saved under a digest of its code, settings, cell
 data inside the trial, through a cached function of ``settings.data_dir``. For a small problem, see ``vectorised``.
 """
 
+from experiments import StudyError
 from experiments.harness.clock import Stopwatch
-from experiments.harness.errors import StudyError
 from experiments.harness.options import Settings, option
 from experiments.harness.plots import colour, draw_band, legend, panels, progress_figure, time_axis
 from experiments.harness.results import Cell, Result, Run, across, best, grid, select

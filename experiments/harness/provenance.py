@@ -1,13 +1,22 @@
-"""Which code made a result: a digest for the cache of trials, and a commit for the report."""
+"""Which code, libraries and machine made a result, for the cache of trials and for the report."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import importlib.util
+import platform
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import jaxcso
+from experiments.harness.workers import usable_cores
 
 PACKAGES = ("jaxcso", "experiments")
 DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
@@ -44,6 +53,30 @@ def commit(root: Path = Path(__file__).parents[2]) -> dict[str, Any] | None:
         return {"hash": git("rev-parse", "HEAD"), "dirty": bool(git("status", "--porcelain", "--", *PACKAGES))}
     except (OSError, subprocess.CalledProcessError):
         return None
+
+
+def versions() -> dict[str, str]:
+    modules = (jaxcso, jax, optax, np)
+    return {"python": platform.python_version()} | {module.__name__: module.__version__ for module in modules}
+
+
+def hardware() -> dict[str, Any]:
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "processor": processor(),
+        "cores": len(usable_cores()),
+        "backend": jax.default_backend(),
+        "devices": [device.device_kind for device in jax.local_devices()],
+    }
+
+
+@functools.cache
+def processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor()
 
 
 def _source_path(name: str) -> Path | None:

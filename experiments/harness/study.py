@@ -7,13 +7,12 @@ from typing import Any, Generic
 
 from matplotlib.figure import Figure
 
-from experiments.harness import files, machine, plots, provenance
-from experiments.harness.errors import StudyError, show_each_warning_once
+from experiments import StudyError
+from experiments.harness import formats, plots, provenance, workers
 from experiments.harness.options import S, parse
 from experiments.harness.results import Cell, Result
 from experiments.harness.searches import Axis, Search
 from experiments.harness.sweeps import Sweeper, Trial
-from experiments.harness.tables import format_table
 
 FIRST_TUNING_SEED = 1_000_000  # far from the reported seeds, which count from 0
 DIGITS = 4
@@ -25,7 +24,7 @@ class Study(Generic[S]):
     def __init__(
         self, name: str, settings_type: type[S], argv: Sequence[str], *, description: str | None = None
     ) -> None:
-        show_each_warning_once()
+        workers.show_each_warning_once()
         self.name = name
         self.settings, options = parse(name, settings_type, argv, description)
         self.quick: bool = options.quick
@@ -45,7 +44,7 @@ class Study(Generic[S]):
         """Run ``trial(settings, seed, **cell)`` for each cell, with ``settings.seeds`` seeds unless told otherwise."""
         results = self._sweeper.sweep(trial, self.settings, cells, range(seeds or self.settings.seeds), self.name)
         for result in results:
-            self._note("results", {"cell": result.cell, "runs": files.plain(result.runs, DIGITS)})
+            self._note("results", {"cell": result.cell, "runs": formats.plain(result.runs, DIGITS)})
         return results
 
     def tune(
@@ -92,8 +91,8 @@ class Study(Generic[S]):
 
     def table(self, title: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Print a table, and keep it for the JSON."""
-        print(f"\n{title}\n\n{format_table(rows)}", flush=True)
-        self._report["tables"].append({"title": title, "rows": files.plain([dict(row) for row in rows], DIGITS)})
+        print(f"\n{title}\n\n{formats.format_table(rows)}", flush=True)
+        self._report["tables"].append({"title": title, "rows": formats.plain([dict(row) for row in rows], DIGITS)})
 
     def plot(self, figure: Figure, suffix: str = "") -> None:
         """Save ``NAME.png``, or ``NAME-SUFFIX.png``."""
@@ -105,14 +104,14 @@ class Study(Generic[S]):
         """Write the JSON, with any further entries, and say where everything is."""
         self._sweeper.close()
         header = {"experiment": self.name, "quick": self.quick, "settings": self.settings.public()}
-        setting = {"commit": self._commit, "versions": machine.versions(), "hardware": machine.hardware()}
+        setting = {"commit": self._commit, "versions": provenance.versions(), "hardware": provenance.hardware()}
         path = self.out / f"{self.name}.json"
-        files.write_json(path, files.plain(header | setting | self._report | extras))
+        formats.write_json(path, formats.plain(header | setting | self._report | extras))
         print("\nWrote", ", ".join(map(str, [path, *self._plots])))
 
     def _note_search(self, search: Search, protocol: dict[str, Any]) -> None:
         winner, edges = search.winner(), search.edges()
-        trials = {"candidates": search.candidates, "scores": files.plain(search.scores, DIGITS)}
+        trials = {"candidates": search.candidates, "scores": formats.plain(search.scores, DIGITS)}
         outcome = {"chosen": winner, "widenings": search.widenings, "at_edge": edges}
         self._note("tuning", {"cell": search.cell} | protocol | trials | outcome)
         if edges:

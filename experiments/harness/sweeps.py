@@ -13,8 +13,8 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from experiments.harness import files, machine, provenance, vectorising, workers
-from experiments.harness.errors import StudyError
+from experiments import StudyError
+from experiments.harness import formats, provenance, vectorising, workers
 from experiments.harness.options import Settings
 from experiments.harness.results import Cell, Result, Run
 
@@ -40,7 +40,7 @@ class Job:
         return repr(plan.fixed(self.cell) if plan else self.cell)
 
     def save(self, run: Run) -> None:
-        files.write_json(self.path, files.plain({"seed": self.seed, **run}))
+        formats.write_json(self.path, formats.plain({"seed": self.seed, **run}))
 
 
 class Sweeper:
@@ -67,7 +67,7 @@ class Sweeper:
             with tqdm(desc=title, total=total, initial=total - left, unit="trial", smoothing=0) as bar:
                 self._run(pending, bar)
         self._finished.update(distinct)
-        return [Result(row[0].cell, [files.read_json(job.path) for job in row]) for row in jobs]
+        return [Result(row[0].cell, [formats.read_json(job.path) for job in row]) for row in jobs]
 
     def close(self) -> None:
         if self._pool is not None:
@@ -75,14 +75,14 @@ class Sweeper:
             self._pool = None
 
     def _job(self, trial: Trial, settings: Settings, cell: Cell, seed: int) -> Job:
-        platform = [machine.versions(), jax.local_devices()[0].device_kind, jax.enable_x64.value]
+        platform = [provenance.versions(), jax.local_devices()[0].device_kind, jax.enable_x64.value]
         code = [trial.__name__, self._code_digest(trial.__module__)]
         identity = json.dumps([code, settings.deciding(), cell, platform], sort_keys=True)
         digest = hashlib.sha256(identity.encode()).hexdigest()[:20]
         return Job(trial, settings, cell, seed, self.folder / f"{digest}-{seed}.json")
 
     def _reusable(self, job: Job) -> bool:
-        if (not self.fresh or job.path in self._finished) and isinstance(files.read_json(job.path), dict):
+        if (not self.fresh or job.path in self._finished) and isinstance(formats.read_json(job.path), dict):
             return True
         job.path.unlink(missing_ok=True)
         return False

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 import jaxcso
+from experiments import StudyError
 from experiments.harness.clock import Stopwatch
-from experiments.harness.errors import StudyError
 from experiments.harness.results import Run
 
 

@@ -4,14 +4,19 @@ import multiprocessing
 import os
 import queue
 import signal
+import warnings
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import jax
 import threadpoolctl
 
-from experiments.harness.errors import show_each_warning_once
-from experiments.harness.machine import usable_cores
+
+def usable_cores() -> list[int]:
+    """The cores that this process may run on, which under taskset or in a container are not all of them."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def available() -> int:
@@ -49,3 +54,15 @@ def _settle(shares: Any, double_precision: bool) -> None:
     threadpoolctl.threadpool_limits(len(share))  # NumPy sized its pool for all the cores, and spare threads spin
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, share)  # before XLA sizes its thread pool
+
+
+def show_each_warning_once() -> None:
+    """Python forgets what it has shown whenever a filter changes, so a sweep would repeat a warning in every trial."""
+    show, shown = warnings.showwarning, set()
+
+    def show_if_new(message: Warning | str, *where: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            show(message, *where)
+
+    warnings.showwarning = show_if_new  # type: ignore[assignment]

@@ -21,7 +21,7 @@ from experiments import (
     newsgroups_regularisation,
 )
 from experiments.__main__ import main
-from experiments.data.libsvm import Rows
+from experiments.data.ijcnn1 import Rows
 from experiments.data.mnist import Digits
 from experiments.data.newsgroups import Messages
 from experiments.data.omniglot import Characters

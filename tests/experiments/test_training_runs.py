@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from experiments import attribution, distillation
 from experiments.__main__ import main
-from experiments.data.libsvm import Rows
+from experiments.data.ijcnn1 import Rows
 from experiments.data.mnist import Digits
 from experiments.data_cleaning import ijcnn1
 from experiments.models.shallow_convnet import ShallowConvNet

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from experiments.data import DataError, ijcnn1, mnist, newsgroups, omniglot
-from experiments.data.libsvm import parse_libsvm
+from experiments.data.ijcnn1 import parse_libsvm
 from experiments.data.mini_imagenet import load_mini_imagenet
 
 JUNK = [".DS_Store", "._0.png", "Thumbs.db", ".ipynb_checkpoints/0.png", "__MACOSX/0.png"]

@@ -3,10 +3,7 @@
 import dataclasses
 import hashlib
 import http.server
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -82,8 +79,3 @@ def test_a_data_dir_is_only_read(server, tmp_path):
 def test_a_folder_with_the_name_of_its_file_is_not_taken_for_it(server, tmp_path):
     (tmp_path / "set").mkdir()
     assert dataclasses.replace(source(server, "whole"), names=("set",)).locate(None).read_bytes() == CONTENT
-
-
-def test_the_error_can_be_imported_alone():
-    check = "import sys; from experiments.data import DataError; assert not {'numpy', 'tqdm'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[3], check=True)

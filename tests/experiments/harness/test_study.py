@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from experiments import harness
-from experiments.harness import files, sweeps, workers
+from experiments.harness import formats, sweeps, workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,10 +130,10 @@ def test_a_damaged_trial_runs_again(study, trial, calls, tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
-    files.write_json(tmp_path / "kept.json", [1])
+    formats.write_json(tmp_path / "kept.json", [1])
     with pytest.raises(ValueError, match="JSON"):
-        files.write_json(tmp_path / "kept.json", [math.nan])
-    assert [(path.name, files.read_json(path)) for path in tmp_path.iterdir()] == [("kept.json", [1])]
+        formats.write_json(tmp_path / "kept.json", [math.nan])
+    assert [(path.name, formats.read_json(path)) for path in tmp_path.iterdir()] == [("kept.json", [1])]
 
 
 def test_tuning_picks_each_cells_best_on_seeds_of_its_own(study, trial, calls):

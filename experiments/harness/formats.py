@@ -1,9 +1,10 @@
-"""JSON that is strict, compact and never half written."""
+"""How results are written: as strict, compact JSON that is never half written, and as tables."""
 
 import json
 import math
 import os
 import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +40,16 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return None
+
+
+def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
+    """One line for each row, under the keys as headings, for a terminal or Markdown. A row may lack a key."""
+    headings = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [headings, *([_text(row.get(name, "")) for name in headings] for row in rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def _text(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
