@@ -28,7 +28,7 @@ EXPERIMENTS = {
     "distillation": "a few learnt MNIST images that train a fresh network",
     "benchmark": "speed against hand-written loops and other libraries",
 }
-THIRD_PARTY = {"cma", "optuna", "flax", "matplotlib", "PIL", "scipy", "sklearn"}
+THIRD_PARTY = {"cma", "optuna", "flax", "matplotlib", "PIL", "pooch", "scipy", "sklearn", "threadpoolctl"}
 
 
 def usage() -> str:

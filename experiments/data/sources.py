@@ -2,20 +2,14 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import http.client
 import os
-import tempfile
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
-from tqdm import tqdm
+import pooch
 
 from experiments.data import DataError
 from experiments.data.files import READ_ERRORS
-
-TIMEOUT_SECONDS = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,30 +57,19 @@ class Source:
         failures = []
         for url in self.urls:
             try:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(prefix=".download-", dir=target.parent) as scratch:
-                    partial = Path(scratch, target.name)
-                    self._save(url, partial)
-                    return partial.replace(target)
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                failures.append(f"{url}: {error}")
+                pooch.retrieve(url, self.checksum, target.name, target.parent, progressbar=True)
+                return target
+            except (OSError, ValueError) as error:
+                failures.append(f"{url}: {_first_cause(error)}")
         raise DataError(
             f"cannot download {target.name} ({'; '.join(failures)}). "
             f"Get it by hand, and put it in {target.parent} or in a folder that you name with --data-dir."
         )
 
-    def _save(self, url: str, path: Path) -> None:
-        algorithm, expected = self.checksum.split(":")
-        digest = hashlib.new(algorithm, usedforsecurity=False)
-        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
-            size = int(response.headers.get("Content-Length", 0)) or None
-            with tqdm(desc=path.name, total=size, unit="B", unit_scale=True, leave=False) as bar:
-                while block := response.read(1 << 16):
-                    file.write(block)
-                    digest.update(block)
-                    bar.update(len(block))
-        if digest.hexdigest() != expected:
-            raise ValueError(f"the {algorithm} checksum is {digest.hexdigest()}, not {expected}")
+
+def _first_cause(error: BaseException) -> BaseException:
+    """Such as "Connection refused", without the three layers that the HTTP libraries put round it."""
+    return _first_cause(error.__context__) if error.__context__ else error
 
 
 def cache_dir() -> Path:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import http.server
+import socket
 import threading
 
 import pytest
@@ -51,20 +52,47 @@ def test_a_file_comes_once_from_the_first_sound_mirror(server, tmp_path):
     assert server.requests == ["/missing", "/cut", "/whole"]
 
 
-@pytest.mark.parametrize(("path", "reason"), [("missing", "404"), ("cut", "checksum"), ("other", "checksum")])
+@pytest.mark.parametrize(
+    ("path", "reason"), [("missing", "404"), ("cut", "IncompleteRead"), ("other", "does not match the known hash")]
+)
 def test_a_failed_download_says_why_and_leaves_nothing(server, tmp_path, path, reason):
     with pytest.raises(DataError, match=rf"cannot download file.bin .*/{path}: .*{reason}.*--data-dir"):
         source(server, path).locate(None)
     assert not list((tmp_path / "set").iterdir())
 
 
+def test_no_network_is_named_plainly(server, monkeypatch):
+    def offline(*arguments, **options):
+        raise socket.gaierror(-3, "Temporary failure in name resolution")
+
+    monkeypatch.setattr(socket, "getaddrinfo", offline)
+    with pytest.raises(
+        DataError, match=r"/whole: \[Errno -3\] Temporary failure in name resolution\)\. Get it by hand"
+    ):
+        source(server, "whole").locate(None)
+
+
+def test_a_cache_that_cannot_be_written_is_named(server, tmp_path, monkeypatch):
+    (tmp_path / "taken").touch()
+    monkeypatch.setenv("JAXCSO_CACHE", str(tmp_path / "taken"))
+    with pytest.raises(DataError, match=r"Not a directory: .*taken.*--data-dir"):
+        source(server, "whole").locate(None)
+
+
+def test_a_repacked_file_in_the_cache_is_kept(server, tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "file.bin").write_bytes(b"repacked")
+    assert source(server, "whole").locate(None).read_bytes() == b"repacked"
+    assert not server.requests
+
+
 def test_an_interrupted_download_leaves_nothing(server, tmp_path, monkeypatch):
     def interrupt(self, size):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("experiments.data.sources.tqdm.update", interrupt)
+    monkeypatch.setattr("tqdm.tqdm.update", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        source(server, "cut").locate(None)
+        source(server, "whole").locate(None)
     assert not list((tmp_path / "set").iterdir())
 
 
