@@ -69,11 +69,11 @@ def test_given_options_override_quick_ones_which_override_defaults(study):
         ["--step", "5"],
     ],
 )
-def test_a_bad_option_is_named_in_one_line(study, capsys, argv):
+def test_a_bad_option_is_named_under_one_line_of_usage(study, capsys, argv):
     with pytest.raises(SystemExit, match="2"):
         study(*argv)
-    (line,) = capsys.readouterr().err.splitlines()
-    assert argv[0] in line
+    usage, line = capsys.readouterr().err.splitlines()
+    assert "--help" in usage and argv[0] in line
 
 
 def test_help_shows_both_defaults(study, capsys):
