@@ -26,6 +26,7 @@ def plain(value: Any, digits: int = 17) -> Any:
 
 def write_json(path: Path, value: Any) -> None:
     """Write beside the target, then rename: a reader sees the whole file or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}")
     try:
         partial.write_text(json.dumps(value, allow_nan=False, separators=(",", ":")) + "\n", encoding="utf-8")

@@ -39,8 +39,11 @@ class Job:
         plan = vectorising.PLANS.get(self.trial)
         return repr(plan.fixed(self.cell) if plan else self.cell)
 
-    def save(self, run: Run) -> None:
-        formats.write_json(self.path, formats.plain({"seed": self.seed, **run}))
+    def save(self, run: Run) -> Run:
+        """Return the run as a later sweep will read it."""
+        saved = formats.plain({"seed": self.seed, **run})
+        formats.write_json(self.path, saved)
+        return saved
 
 
 class Sweeper:
@@ -59,15 +62,16 @@ class Sweeper:
     ) -> list[Result]:
         jobs = [[self._job(trial, settings, cell, seed) for seed in seeds] for cell in cells]
         distinct = {job.path: job for row in jobs for job in row}
-        pending = [job for job in distinct.values() if not self._reusable(job)]
+        runs = {path: run for path in distinct if (run := self._reuse(path))}
+        pending = [job for path, job in distinct.items() if path not in runs]
         total, left = len(distinct), len(pending)
         if inherited := total - left - len(self._finished & distinct.keys()):
             print(f"{title}: {inherited} of {total} trials were already saved (--fresh runs them again)", flush=True)
         if left:
             with tqdm(desc=title, total=total, initial=total - left, unit="trial", smoothing=0) as bar:
-                self._run(pending, bar)
+                runs |= self._run(pending, bar)
         self._finished.update(distinct)
-        return [Result(row[0].cell, [formats.read_json(job.path) for job in row]) for row in jobs]
+        return [Result(row[0].cell, [runs[job.path] for job in row]) for row in jobs]
 
     def close(self) -> None:
         if self._pool is not None:
@@ -75,25 +79,31 @@ class Sweeper:
             self._pool = None
 
     def _job(self, trial: Trial, settings: Settings, cell: Cell, seed: int) -> Job:
-        platform = [provenance.versions(), jax.local_devices()[0].device_kind, jax.enable_x64.value]
+        platform = [
+            provenance.versions(),
+            provenance.processor(),
+            jax.local_devices()[0].device_kind,
+            jax.enable_x64.value,
+        ]
         code = [trial.__name__, self._code_digest(trial.__module__)]
         identity = json.dumps([code, settings.deciding(), cell, platform], sort_keys=True)
         digest = hashlib.sha256(identity.encode()).hexdigest()[:20]
         return Job(trial, settings, cell, seed, self.folder / f"{digest}-{seed}.json")
 
-    def _reusable(self, job: Job) -> bool:
-        if (not self.fresh or job.path in self._finished) and isinstance(formats.read_json(job.path), dict):
-            return True
-        job.path.unlink(missing_ok=True)
-        return False
+    def _reuse(self, path: Path) -> Run | None:
+        if (not self.fresh or path in self._finished) and isinstance(run := formats.read_json(path), dict):
+            return run
+        path.unlink(missing_ok=True)
+        return None
 
-    def _run(self, jobs: list[Job], bar: tqdm) -> None:
+    def _run(self, jobs: list[Job], bar: tqdm) -> dict[Path, Run]:
         programs, counted = _calls_by_program(jobs), 0
+        runs: dict[Path, Run] = {}
         if self.worker_count == 1 or sum(map(len, programs)) == 1:
             for call in itertools.chain(*programs):
-                _run_calls([call])
+                runs |= _run_calls([call])
                 bar.update(len(call))
-            return
+            return runs
         # The pool outlives the sweep, as its workers hold loaded data and compiled programs.
         self._pool = self._pool or workers.start(self.worker_count)
         # Each worker compiles anew, so a program's calls are parted only when there are too few programs to go round.
@@ -104,7 +114,7 @@ class Sweeper:
             while running:
                 done, running = concurrent.futures.wait(running, 0.5, concurrent.futures.FIRST_EXCEPTION)
                 for future in done:
-                    future.result()
+                    runs |= future.result()
                 if news := sum(job.path.exists() for job in jobs) - counted:
                     bar.update(news)
                     counted += news
@@ -113,6 +123,7 @@ class Sweeper:
         except BaseException:
             self.close()
             raise
+        return runs
 
 
 def _calls_by_program(jobs: list[Job]) -> list[list[list[Job]]]:
@@ -132,7 +143,8 @@ def _make_room_for(job: Job) -> None:
     _programs_held.add(job.program)
 
 
-def _run_calls(calls: list[list[Job]]) -> None:
+def _run_calls(calls: list[list[Job]]) -> dict[Path, Run]:
+    saved = {}
     for jobs in calls:
         first = jobs[0]
         _make_room_for(first)
@@ -142,4 +154,5 @@ def _run_calls(calls: list[list[Job]]) -> None:
         else:
             runs = [first.trial(first.settings, first.seed, **first.cell)]
         for job, run in zip(jobs, runs, strict=True):
-            job.save(run)
+            saved[job.path] = job.save(run)
+    return saved

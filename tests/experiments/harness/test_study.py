@@ -3,6 +3,7 @@ import importlib
 import json
 import math
 import os
+import shutil
 import threading
 import warnings
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from experiments import harness
-from experiments.harness import formats, sweeps, workers
+from experiments.harness import formats, provenance, sweeps, workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +128,23 @@ def test_a_damaged_trial_runs_again(study, trial, calls, tmp_path):
     saved.write_text(saved.read_text()[:10])
     (result,) = study("--seeds", "1").sweep(trial, [{"method": "b"}])
     assert (len(calls), result.mean("loss")) == (2, 1.0)
+
+
+def test_trials_deleted_during_a_sweep_still_count(study, trial, calls, tmp_path):
+    def deleting(settings, seed, **cell):
+        shutil.rmtree(tmp_path / "trials")
+        return trial(settings, seed, **cell)
+
+    study("--seeds", "1").sweep(deleting, [{"method": "b"}])
+    (result,) = study("--seeds", "3").sweep(deleting, [{"method": "b"}])
+    assert (len(calls), result.final("loss").tolist()) == (3, [1, 2, 3])
+
+
+def test_trials_timed_on_another_processor_run_again(study, trial, calls, monkeypatch):
+    for name in ("old", "new", "new"):
+        monkeypatch.setattr(provenance, "processor", lambda name=name: name)
+        study("--seeds", "1").sweep(trial, [{"method": "a"}])
+    assert len(calls) == 2
 
 
 def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
