@@ -53,6 +53,12 @@ def read_tree(path: Path) -> dict[PurePosixPath, bytes]:
     return {path.name / name: files[names[name]] for name in sorted(names) if not is_hidden(name.parts)}
 
 
+def in_any_case(root: Path, relative: str) -> Path:
+    """``root / relative``, or where that is absent, the same path in the letter case in which it exists."""
+    pattern = "".join(f"[{letter.lower()}{letter.upper()}]" if letter.isalpha() else letter for letter in relative)
+    return root / relative if (root / relative).exists() else min(root.glob(pattern), default=root / relative)
+
+
 def visible_files(folder: Path) -> list[Path]:
     """Every file below ``folder`` that is not hidden, sorted."""
     files = (Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names)

@@ -63,7 +63,7 @@ def load_texts(data_dir: Path | None = None, *, headers: bool = True) -> tuple[T
         with source.reading(path):
             if path not in trees:
                 trees[path] = read_tree(path)
-            files = {name: content for name, content in trees[path].items() if name.parent.parent.name == folder}
+            files = {name: text for name, text in trees[path].items() if name.parent.parent.name.lower() == folder}
             groups = [name.parent.name for name in files]
             if (len(files), found := len(set(groups))) != (count, GROUPS):
                 raise ValueError(f"{folder} has {len(files)} messages in {found} groups, not {count} in {GROUPS}")

@@ -35,7 +35,7 @@ def _read_split(split: str, data_dir: Path | None) -> Characters:
     )
     path = source.locate(data_dir)
     with source.reading(path):
-        characters = _read_arrays(path, split) if path.name == ARRAYS else _read_images(path)
+        characters = _read_arrays(path, split) if path.name.lower() == ARRAYS else _read_images(path)
         if (count := len(characters.images)) != CHARACTERS[split]:
             raise ValueError(f"it has {count} {split} characters, not {CHARACTERS[split]}")
     return characters

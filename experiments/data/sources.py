@@ -9,7 +9,7 @@ from pathlib import Path
 import pooch
 
 from experiments.data import DataError
-from experiments.data.files import READ_ERRORS
+from experiments.data.files import READ_ERRORS, in_any_case
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Source:
     checksum: str
 
     def find(self, root: Path) -> Path | None:
-        paths = (root / folder / name for folder in (*self.folders, "") for name in self.names)
-        homes = {root / folder for folder in self.folders}  # one may bear the name of the file that it should hold
+        homes = [in_any_case(root, folder) for folder in self.folders]  # one may bear the name of the file in it
+        paths = (in_any_case(folder, name) for folder in (*homes, root) for name in self.names)
         return next((path for path in paths if path.is_file() or (path.is_dir() and path not in homes)), None)
 
     def locate(self, data_dir: Path | None) -> Path:

@@ -57,6 +57,7 @@ def idx_files(monkeypatch):
         ("{}.gz", bytes),
         ("MNIST/raw/{}", bytes),
         ("{0}/{0}", bytes),
+        ("Mnist/Raw/{}.GZ", gzip.compress),
     ],
 )
 def test_mnist_forms(tmp_path, idx_files, place, compress):
@@ -177,6 +178,59 @@ def test_mini_imagenet(tmp_path, listed):
     last.unlink()
     with pytest.raises(DataError, match=last.name if listed else "class n1 .* has 1 images, where others have 2"):
         load_mini_imagenet(tmp_path)
+
+
+TABLE = "filename,label\nd.png,n2\nc.png,n2\nb.png,n1\na.png,n1\n"
+
+
+@pytest.fixture
+def load_table(tmp_path):
+    """Load four images, whose shades are 0 to 3 in the order of their names, through a table."""
+    (images := tmp_path / "Mini-ImageNet" / "Images").mkdir(parents=True)
+    for shade, name in enumerate("abcd"):
+        Image.new("L", (84, 84), shade).save(images / f"{name}.png")
+
+    def load(text, encoding="utf-8"):
+        for name in ("Train.CSV", "val.csv", "TEST.csv"):
+            write(images.parent / name, text.encode(encoding))
+        return [split[:, :, 0, 0, 0].tolist() for split in load_mini_imagenet(tmp_path)]
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((TABLE.replace(",", separator), "utf-8") for separator in (",", ";", "\t", "|", "   ", " , ", "\xa0,")),
+        (TABLE.replace(",", "\t").replace("\n", "\r\n"), "utf-16"),
+        (TABLE.replace("n1", "caf\xe8").replace("n2", "caf\xe9"), "cp1252"),
+        (TABLE.replace("filename,label", '"File Name", "LABEL"'), "utf-8"),
+        (TABLE.replace("b.png,n1", "b.png,N1"), "utf-8"),
+        ("sep=;\nOur split, by class\n\n" + TABLE.replace(",", ";") + ";\n\n", "utf-8"),
+        (",label,filename\n0,n1,a.png\n1,n2,c.png\n2,n1,b.png\n3,n2,d.png", "utf-8"),
+    ],
+)
+def test_mini_imagenet_tables_as_people_save_them(load_table, text, encoding):
+    assert load_table(text, encoding) == 3 * [[[0, 1], [2, 3]]]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (TABLE.replace("n1", "").replace("n2", ""), "line 2 of .*Train.CSV has no label"),
+        (TABLE.replace(",n1", ""), "line 4 of .* has no label"),
+        (TABLE.replace("c.png", " "), "line 3 of .* has no filename"),
+        (TABLE.replace("n1", "NA").replace("n2", "NA"), "are in one class, 'na'"),
+        (TABLE.replace("c.png", "d.png"), "line 3 of .* names 'd.png' a second time"),
+        (TABLE.replace("c.png", "c"), "line 3 of .* names 'c', which is not in .*Images"),
+        (TABLE.replace("filename,label\n", ""), "needs a line of headings"),
+        (TABLE.replace("label", "label,Label"), "filename and label, once each"),
+        ("filename,label\n", "has no images"),
+    ],
+)
+def test_mini_imagenet_names_the_fault_in_a_table(load_table, text, cause):
+    with pytest.raises(DataError, match=cause):
+        load_table(text)
 
 
 def test_mini_imagenet_needs_a_folder(tmp_path):
