@@ -109,7 +109,7 @@ def parse(name: str, settings_type: type[S], argv: Sequence[str], description: s
         parser.set_defaults(widenings=0, **{key: field.metadata["quick"] for key, field in fields.items()})
     given = parser.parse_args(argv)
 
-    values = {
+    values: dict[str, Any] = {
         key: tuple(dict.fromkeys(v)) if isinstance(v, list) else v for key, v in vars(given).items() if key in fields
     }
     try:
