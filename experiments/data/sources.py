@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pooch
 
@@ -54,10 +55,13 @@ class Source:
 
     def download(self, target: Path) -> Path:
         """Try each address. ``target`` appears only once it is whole and its checksum is right."""
+        as_stored = {"headers": {"Accept-Encoding": "identity"}, "hooks": {"response": _keep_packed}}
+        downloader = pooch.HTTPDownloader(progressbar=True, **as_stored)
         failures = []
         for url in self.urls:
             try:
-                pooch.retrieve(url, self.checksum, target.name, target.parent, progressbar=True)
+                pooch.retrieve(url, self.checksum, target.name, target.parent, downloader=downloader)
+                target.chmod(0o644)  # Pooch leaves it private, and a cache may be shared
                 return target
             except (OSError, ValueError) as error:
                 failures.append(f"{url}: {_first_cause(error)}")
@@ -65,6 +69,11 @@ class Source:
             f"cannot download {target.name} ({'; '.join(failures)}). "
             f"Get it by hand, and put it in {target.parent} or in a folder that you name with --data-dir."
         )
+
+
+def _keep_packed(response: Any, **options: Any) -> None:
+    """Some servers label a .gz file as gzip-encoded. Unpacked on the way, it would miss its checksum."""
+    response.raw.headers.pop("Content-Encoding", None)
 
 
 def _first_cause(error: BaseException) -> BaseException:

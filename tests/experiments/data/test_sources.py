@@ -1,6 +1,7 @@
 """Downloads, against a server on loopback."""
 
 import dataclasses
+import gzip
 import hashlib
 import http.server
 import socket
@@ -11,7 +12,7 @@ import pytest
 from experiments.data import DataError
 from experiments.data.sources import Source
 
-CONTENT = bytes(range(256)) * 1000
+CONTENT = gzip.compress(bytes(range(256)) * 1000, compresslevel=0)
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -22,8 +23,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return
         self.send_response(200)
         self.send_header("Content-Length", str(len(CONTENT)))
+        if self.path == "/labelled":
+            self.send_header("Content-Encoding", "gzip")
         self.end_headers()
-        self.wfile.write({"/whole": CONTENT, "/cut": CONTENT[:100_000], "/other": CONTENT[::-1]}[self.path])
+        self.wfile.write({"/cut": CONTENT[:100_000], "/other": CONTENT[::-1]}.get(self.path, CONTENT))
 
     def log_message(self, *arguments):
         pass
@@ -59,6 +62,12 @@ def test_a_failed_download_says_why_and_leaves_nothing(server, tmp_path, path, r
     with pytest.raises(DataError, match=rf"cannot download file.bin .*/{path}: .*{reason}.*--data-dir"):
         source(server, path).locate(None)
     assert not list((tmp_path / "set").iterdir())
+
+
+def test_a_download_stays_packed_and_others_can_read_it(server):
+    path = source(server, "labelled").locate(None)
+    assert path.read_bytes() == CONTENT
+    assert path.stat().st_mode & 0o044 == 0o044
 
 
 def test_no_network_is_named_plainly(server, monkeypatch):
