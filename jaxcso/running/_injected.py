@@ -16,7 +16,10 @@ def injected(optimizer_state: Any) -> dict[str, Any] | None:
     """The injected values by their paths, or None if there are none."""
 
     def keep(node: Any) -> Any:
-        return _STATE(None, node.hyperparams, None, prune(node.inner_state)) if isinstance(node, _STATE) else None
+        if not isinstance(node, _STATE):
+            return None
+        unscheduled = {name: value for name, value in node.hyperparams.items() if name not in node.hyperparams_states}
+        return _STATE(None, unscheduled, None, prune(node.inner_state))
 
     def prune(state: Any) -> Any:
         return jax.tree.map(keep, state, is_leaf=lambda node: isinstance(node, _STATE))

@@ -19,7 +19,7 @@ import pytest
 import jaxcso
 from jaxcso.running import _folder, _processes, _storage
 from tests.running.child import PROBLEM, X0, run
-from tests.support import KEY, assert_close
+from tests.support import KEY
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -299,10 +299,3 @@ def test_keys_in_a_state_come_back_as_keys(tmp_path):
     restored = _storage.read(tmp_path / "save")[1]
     assert (restored["key"] == arrays["key"]).all()
     assert restored["flag"].dtype == bool
-
-
-def test_the_stored_sample_of_format_1_opens_and_goes_on(tmp_path, unbroken):
-    # Never write this sample again: it stands for the checkpoints that users hold.
-    folder = shutil.copytree(pathlib.Path(__file__).with_name("format_1"), tmp_path / "saves")
-    resumed = run(1000, checkpoint=folder, x0=X0 | {"w": jnp.ones(2)})
-    assert_close(*jax.tree.map(lambda leaf: np.asarray(leaf, float), (resumed, unbroken)), 1e-4)

@@ -1,0 +1,83 @@
+"""A checkpoint written by a release opens whole, and its run goes on."""
+
+import json
+import tarfile
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import jaxcso
+from tests.release.runs import ARCHIVES, LATER, RUNS, SAVED, SINCE, arrays
+
+RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in ARCHIVES.iterdir())
+QUICK = ("average", "odd-leaves", "data")
+
+
+def saved_by(name):
+    since = next(version for version, runs in SINCE.items() if name in runs)
+    return [version for version in list(SINCE)[list(SINCE).index(since) :] if version in RELEASES]
+
+
+def unpack(version, name, folder):
+    """A copy of the checkpoint, and the arrays that the release returned."""
+    with tarfile.open(ARCHIVES / f"{version}.tar.xz") as archive:
+        members = [member for member in archive if member.name.split("/")[0] == name]
+        archive.extractall(folder / version, members, filter="data")
+        return folder / version / name, json.load(archive.extractfile(f"{name}.json"))
+
+
+def assert_holds(found, released):
+    """The history may have gained columns, of which the old rows know nothing."""
+    np.testing.assert_equal({path: found.get(path) for path in released}, released)
+    for path in found.keys() - released.keys():
+        assert path.startswith("history")
+        assert np.isnan(found[path]["values"]).all(), path
+
+
+def assert_close(found, wanted, tolerance):
+    for path, array in wanted.items():
+        assert found[path]["type"] == array["type"], path
+        np.testing.assert_allclose(found[path]["values"], array["values"], tolerance, tolerance, err_msg=path)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in RUNS if saved_by(name)]
+)
+def test_a_released_save_opens_whole_and_goes_on(name, tmp_path):
+    run = RUNS[name]
+    with jax.enable_x64(run.x64), warnings.catch_warnings():
+        if name == "capped":
+            warnings.filterwarnings("ignore", ".*tolerance", RuntimeWarning)
+        arguments = run.arguments()  # shared by all the calls, so that they compile once
+
+        def call(**options):
+            loader = {"data": run.options()["data"]} if "data" in arguments else {}
+            return jaxcso.run(**arguments | loader | options)
+
+        for version in saved_by(name):
+            folder, released = unpack(version, name, tmp_path)
+            opened = call(steps=SAVED, checkpoint=folder)
+            assert opened.steps == SAVED
+            assert_holds(arrays(opened), released["saved"])
+
+            later = call(steps=LATER, checkpoint=folder)
+            assert later.steps == later.history["step"][-1] == LATER
+            assert np.isfinite(later.history["value"]).all()
+            assert later.last_params["b"] != opened.last_params["b"]
+            assert_close(arrays(later), arrays(call(steps=LATER, resume=opened)), 1e-6)
+            if name == "capped":
+                assert opened.doubts["inner_capped"]
+                assert later.doubts["inner_capped"]
+            if run.repeats:  # this shows what a result keeps to itself, such as the sums behind an average
+                paths = ("params", "last_params", "history['step']", "history['samples']", "history['value']")
+                wanted = {path: array for path, array in released["later"].items() if path.startswith(paths)}
+                assert_close(arrays(later), wanted, 1e-3)
+
+
+def test_a_released_save_restores_a_loader_without_reading_past_its_items(tmp_path):
+    arguments = RUNS["data-with-state"].arguments()
+    jaxcso.run(**arguments, steps=LATER, checkpoint=unpack("0.2.0", "data-with-state", tmp_path)[0])
+    assert SAVED in arguments["data"].given
+    assert SAVED - 1 not in arguments["data"].given
