@@ -97,7 +97,7 @@ def _bits(known_size: int | None, data: jax.Array, width: int, shape: tuple[int,
         high, low = _threefry(first ^ _ODD[0], second, _places(shape))
         turn, seed = _threefry(first ^ _ODD[1], second, _places(shape))
         # The turn makes a draw's stratum uniform, and the XOR its jitter, however good the shuffle and the mix are.
-        stratum = _subtract_modulo(_shuffle(index, size, seed, rounds), lax.rem(turn, size), size)
+        stratum = _subtract_modulo(shuffled(index, size, seed, rounds, unroll=True), lax.rem(turn, size), size)
         noise = _mix(seed ^ _mix(index))
         jitter = high ^ noise
         if width == 64:
@@ -119,17 +119,19 @@ def _within(stratum: jax.Array, size: jax.Array, jitter: jax.Array) -> jax.Array
     return jnp.where(offset <= last, stratum * (last + 1) + offset, jitter)
 
 
-def _shuffle(index: jax.Array, size: jax.Array, seed: jax.Array, rounds: int) -> jax.Array:
-    """Swap-or-not (Hoang, Morris and Rogaway, 2012): a permutation of any size, one index at a time.
+def shuffled(index: jax.Array, size: jax.Array, seed: jax.Array, rounds: int, *, unroll: bool = False) -> jax.Array:
+    """Where a random permutation of `size` items sends an index, without forming it. All three are uint32.
 
-    The variance of a Latin hypercube depends on where pairs of indices go. Each round halves the chance that a pair
-    still has the distance that it started with.
+    This is swap-or-not (Hoang, Morris and Rogaway, 2012): each round pairs the items up, and tosses a coin for each
+    pair. So each round halves the chance that two indices still have the distance that they started with.
     """
-    for _ in range(rounds):
-        seed = _mix(seed + _ODD[0])
+
+    def swap_or_not(_: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        index, seed = carry[0], _mix(carry[1] + _ODD[0])
         partner = _subtract_modulo(lax.rem(seed, size), index, size)
-        index = jnp.where(_mix(seed ^ jnp.maximum(index, partner)) >> 31 == 1, partner, index)
-    return index
+        return jnp.where(_mix(seed ^ jnp.maximum(index, partner)) >> 31 == 1, partner, index), seed
+
+    return lax.fori_loop(0, rounds, swap_or_not, tuple(jnp.broadcast_arrays(index, seed)), unroll=unroll)[0]
 
 
 def _subtract_modulo(a: jax.Array, b: jax.Array, size: jax.Array) -> jax.Array:

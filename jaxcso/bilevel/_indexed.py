@@ -9,8 +9,8 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxcso._backend.stratified import shuffled
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree, is_array
 from jaxcso._tracing.questions import indexes_past
@@ -98,10 +98,8 @@ def epochs(data: Tree, batch_size: int, *, shuffle: bool = True) -> Indexed:
         places = first + jnp.arange(batch_size, dtype=jnp.uint32)
         spills, places = places >= rows, places % rows
         if shuffle:
-            this, following = (
-                jax.random.bits(jax.random.fold_in(key, epoch + n), (_ROUNDS, 2, 1), "uint32") for n in (0, 1)
-            )
-            places = _permute(places, rows, jnp.where(spills, following, this))
+            this, following = (jax.random.bits(jax.random.fold_in(key, epoch + n), (), "uint32") for n in (0, 1))
+            places = shuffled(places, jnp.uint32(rows), jnp.where(spills, following, this), _ROUNDS)
         return jax.tree.unflatten(structure, [column[places.astype(jnp.int32)] for column in columns])
 
     return Indexed(sample)
@@ -114,19 +112,3 @@ def _divide_product(a: jax.Array, b: int, divisor: int) -> tuple[jax.Array, jax.
         carried, remainder = divmod(2 * remainder + digit * part, divisor)
         quotient = 2 * quotient + digit * whole + carried
     return quotient, remainder
-
-
-def _permute(places: jax.Array, rows: int, secrets: jax.Array) -> jax.Array:
-    """Where a random permutation of the rows sends these places, without forming it.
-
-    This is the swap-or-not shuffle of Hoang, Morris and Rogaway (2012): each round pairs the rows up, and tosses a coin
-    for each pair.
-    """
-
-    def swap_or_not(places: jax.Array, secret: jax.Array) -> tuple[jax.Array, None]:
-        partners = (secret[0] % rows + rows - places) % rows
-        coins = (jnp.maximum(places, partners) ^ secret[1]) * np.uint32(0x9E3779B1)
-        coins = (coins ^ (coins >> 15)) * np.uint32(0x85EBCA6B)
-        return jnp.where(coins >> 31 == 1, partners, places), None
-
-    return jax.lax.scan(swap_or_not, places, secrets)[0]
