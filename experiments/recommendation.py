@@ -127,7 +127,7 @@ def diagnosis(settings: Settings, seed: int, *, problem: str) -> harness.Run:
     estimator = jaxcso.bsgd(task.problem, inner_samples=16, outer_samples=4)
     pilot = descend(estimator, task.start, 0.01, pilot_key, PILOT_SHARE * settings.budget)
     chosen = jaxcso.diagnose(task.problem, pilot.params, key=key).recommend(settings.budget).estimator
-    numbers = {name: value for name, value in chosen.settings.items() if name != "randomized"}
+    numbers = {name: value for name, value in chosen.settings.items() if name not in ("randomized", "stratified")}
     return {"method": METHODS.index(str(chosen.name)), **numbers}
 
 

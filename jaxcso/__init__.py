@@ -39,9 +39,11 @@ from jaxcso.cso.methods._msvr import msvr
 from jaxcso.cso.methods._saa import saa
 from jaxcso.cso.methods._sox import sox
 from jaxcso.cso.methods._spider import spider
+from jaxcso.diagnostics._bilevel import BilevelDiagnosis
 from jaxcso.diagnostics._diagnose import diagnose
 from jaxcso.diagnostics._diagnosis import Diagnosis
 from jaxcso.diagnostics._memory import memory_needed
+from jaxcso.diagnostics._nested import NestedDiagnosis
 from jaxcso.diagnostics._stationarity import moreau_stationarity
 from jaxcso.running._result import Interrupted, Result
 from jaxcso.running._run import run
@@ -51,6 +53,7 @@ from jaxcso.transforms._tasks import over_tasks
 __version__ = "0.2.0"
 
 __all__ = [
+    "BilevelDiagnosis",
     "BilevelProblem",
     "BlackBox",
     "CSOProblem",
@@ -61,6 +64,7 @@ __all__ = [
     "Info",
     "InnerLoop",
     "Interrupted",
+    "NestedDiagnosis",
     "ProximalGradient",
     "Result",
     "Solver",

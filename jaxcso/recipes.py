@@ -216,7 +216,7 @@ def bspiderboost(
         ...     nested_problem, accuracy=1.0, outer_lipschitz=1.0, inner_lipschitz=1.0, outer_smoothness=1.0,
         ...     inner_smoothness=0.0, inner_deviation=0.5, initial_gap=2.0,
         ... ).estimator
-        bspiderboost(inner_samples=30, outer_samples=22, refresh_samples=120, period=11)
+        bspiderboost(inner_samples=30, outer_samples=22, stratified=False, refresh_samples=120, period=11)
 
     References:
         Hu, Zhang, Chen and He, `Biased Stochastic First-Order Methods for Conditional Stochastic Optimization and

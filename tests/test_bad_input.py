@@ -53,6 +53,7 @@ def test_whole_floats_and_numpy_integers_are_counts():
     assert jaxcso.bsgd(CSO, inner_samples=1e3, outer_samples=np.int64(2)).settings == {
         "inner_samples": 1000,
         "outer_samples": 2,
+        "stratified": False,
     }
 
 

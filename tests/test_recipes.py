@@ -48,6 +48,7 @@ def test_bspiderboost_from_the_constants():
         "refresh_samples": 17_280,
         "period": 132,
         "outer_samples": 264,
+        "stratified": False,
     }
     assert (recipe.step_size(0), recipe.steps, recipe.output) == (0.1, 2560, "random")
 

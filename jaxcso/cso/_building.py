@@ -8,12 +8,11 @@ from typing import Any
 import chex
 import jax
 
-from jaxcso._backend import mesh
 from jaxcso._backend.batching import Draws
 from jaxcso._backend.building import build_estimator
 from jaxcso._backend.stratified import explaining_refusals
 from jaxcso._core import checks, hardware, trees
-from jaxcso._core.partition import Skeleton, Tree, split_parameters, strongly_typed
+from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import EmptyState, Estimate, Estimator, Info, MeanSamples
 from jaxcso.cso._oracle import CSOOracle
 from jaxcso.cso._problem import CSOProblem
@@ -89,7 +88,6 @@ def estimator_on_batches(
         step=checked_step,
         samples=sampler.samples,
         warn=sampler.warn_of_ignored_keys,
-        stratified=sampler.strata is not None,
     )
 
 
@@ -104,12 +102,11 @@ def estimator_with_oracle(
     step: Callable[[CSOOracle, Tree, Tree, Any], Estimate],
     samples: float | MeanSamples,
     warn: Callable[[], bool],
-    stratified: bool = False,
     differences: bool = False,
 ) -> Estimator:
     """For a method that makes its own draws. `warn` looks for samplers that ignore their key."""
     bind = functools.partial(CSOOracle, problem, checks.optional_count("chunk_size", chunk_size))
-    suspect, explained = True, explaining_refusals if stratified else contextlib.nullcontext
+    suspect, explained = True, explaining_refusals if settings.get("stratified") else contextlib.nullcontext
 
     def start(x: Tree, skeleton: Skeleton) -> Any:
         nonlocal suspect
@@ -124,27 +121,9 @@ def estimator_with_oracle(
         with explained():
             return draw(key)
 
-    settings = {**settings, "stratified": True} if stratified else settings
     return build_estimator(
         name, settings, init=start, draw=explained_draw, apply=apply, samples=samples, stateful=init is not None
     )
-
-
-def objective_on_fixed_draws(
-    objective: Callable[[CSOOracle, Batch, Tree], jax.Array],
-    sampler: NestedSampler,
-    key: chex.PRNGKey,
-    chunk_size: int | None,
-) -> Callable[[Tree], jax.Array]:
-    """A function of the user's x, on one batch that is drawn now."""
-    bind = functools.partial(CSOOracle, sampler.problem, checks.optional_count("chunk_size", chunk_size))
-    draws = mesh.with_automatic_axes(sampler.draw_to_keep, checks.key(key))
-    sampler.warn_of_ignored_keys()
-
-    def evaluate(draws: Draws, x: Tree, skeleton: Skeleton) -> jax.Array:
-        return objective(bind(skeleton), sampler.batch(draws), x)
-
-    return lambda x: mesh.with_automatic_axes(evaluate, draws, *split_parameters(x, "x"), like=x)
 
 
 def _checked_estimate(result: Any, x: Tree, state: Any) -> Estimate:

@@ -12,11 +12,8 @@ from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree
 from jaxcso._core.protocol import Info
 from jaxcso.cso import _pooling
-from jaxcso.cso._inner_draws import InnerDraws
-from jaxcso.cso._padded_pooling import pool_padded
-from jaxcso.cso._prefix_pooling import pool_prefix
 from jaxcso.cso._problem import CSOProblem, outer_value
-from jaxcso.cso._sampling import Batch
+from jaxcso.cso._sampling import Batch, InnerDraws
 
 Loss: TypeAlias = tuple[jax.Array, dict[str, Any]]  # a value and its extras
 PointLoss: TypeAlias = Callable[["CSOOracle", Tree, Tree, InnerDraws], Loss]
@@ -55,12 +52,7 @@ class CSOOracle:
 
     def inner(self, x: Tree, xi: Tree, etas: InnerDraws) -> Tree:
         """The mean of the inner function over these draws, pooled as the problem says."""
-        x = self._skeleton.fill(x)
-        if etas.real is not None:
-            return pool_padded(self._problem, x, xi, etas, self._chunk_size)
-        if etas.used is None:
-            return _pooling.pool(self._problem, x, xi, etas.stack, self._chunk_size)
-        return pool_prefix(self._problem, x, xi, etas.stack, etas.used, self._chunk_size)
+        return _pooling.pool(self._problem, self._skeleton.fill(x), xi, etas, self._chunk_size)
 
     def outer(self, x: Tree, xi: Tree, mean: Tree) -> Loss:
         """``(value, extras)`` of the outer function, in float32 or wider. Without ``has_aux``, the dict is empty."""

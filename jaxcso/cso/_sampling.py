@@ -1,7 +1,8 @@
-"""Turns keys into draws: outer points, each with its inner samples."""
+"""Turns keys into draws: outer points, each with its inner draws, of which only some may count."""
 
 import dataclasses
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import chex
@@ -12,15 +13,70 @@ from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import Draws, LazyStack
 from jaxcso._backend.samplers import warn_if_key_is_ignored
 from jaxcso._backend.stratified import stratified_key
-from jaxcso._core import checks
-from jaxcso._core.partition import Tree
-from jaxcso._core.trees import size_in_bytes
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree, is_traced
 from jaxcso._tracing.traced import Traced
-from jaxcso.cso._inner_draws import InnerDraws
-from jaxcso.cso._logged import draw_stored, real_samples
-from jaxcso.cso._problem import CSOProblem, check_problem
+from jaxcso.cso._problem import CSOProblem, check_problem, draw_stored, real_samples
 
 _LARGEST_KEPT_BYTES = 2**28
+
+
+@dataclasses.dataclass(frozen=True)
+class InnerDraws:
+    """The inner draws of one outer point. `len` counts them with any padding, and a slice gives some of them."""
+
+    stack: LazyStack
+    used: jax.Array | None = None  # only so many count at this step of a schedule
+    real: jax.Array | None = None  # only so many are not padding; 0 stands for an `inner_count` that cannot be right
+
+    def __len__(self) -> int:
+        return self.stack.count
+
+    @property
+    def count(self) -> chex.Numeric:
+        """How many are not padding."""
+        return len(self) if self.real is None else self.real
+
+    def filled(self) -> LazyStack:
+        """The draws, with the last real one in place of the padding, on which `inner` might not be finite."""
+        if self.real is None:
+            return self.stack
+        last = jnp.maximum(self.real - 1, 0)
+        return LazyStack.computed(lambda index: self.stack.take(jnp.minimum(jnp.int32(index), last)), len(self))
+
+    def spoiled_if_empty(self, result: Tree) -> Tree:
+        """The result, or NaN with a NaN derivative if no draw is real."""
+        return result if self.real is None else trees.scale(jnp.where(self.real >= 1, 1.0, jnp.nan), result)
+
+    def __getitem__(self, part: slice) -> "InnerDraws":
+        """With padding, a slice takes its share of the real draws, and at least one."""
+        checks.instance("An index of etas", part, slice, "a slice, such as etas[:1]")
+        chosen = range(len(self))[part]
+        if not chosen or chosen.step != 1:
+            raise ValueError(f"etas has {len(self)} draws, and got {part}. Take one or more consecutive draws.")
+        if self.real is None:
+            return InnerDraws(self.stack.section(chosen.start, len(chosen)))
+        start, stop = (real_cut(self.real, place, len(self)) for place in (chosen.start, chosen.stop))
+        return self._window(start, jnp.maximum(stop - start, jnp.minimum(self.real, 1)), len(chosen))
+
+    def _window(self, start: chex.Numeric, real: jax.Array, size: int) -> "InnerDraws":
+        return InnerDraws(LazyStack.computed(lambda index: self.stack.take(start + index), size), real=real)
+
+
+def ends(etas: InnerDraws, size: int) -> tuple[InnerDraws, InnerDraws]:
+    """The first and the last `size` real draws. Where there are too few, the two overlap."""
+    if etas.real is None:
+        return etas[:size], etas[-size:]
+    real = jnp.minimum(etas.real, size)
+    return etas._window(0, real, size), etas._window(etas.real - real, real, size)
+
+
+def real_cut(real: jax.Array, place: int, size: int) -> jax.Array:
+    """Where a cut at `place` of `size` falls among the real draws. Two or more leave some on both sides."""
+    if place == size:
+        return real
+    share = Fraction(place, size).limit_denominator(checks.LARGEST_COUNT // size)  # so that the product fits
+    return jnp.minimum(-(-real * share.numerator // share.denominator), jnp.maximum(real - 1, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +86,9 @@ class NestedSampler:
     problem: CSOProblem
     outer_samples: int
     inner_samples: int
+    outer_strata: int = 1  # each run of so many points is a Latin hypercube,
+    inner_strata: int | jax.Array = 1  # and each run of so many of a point's draws
     lazy: bool = False  # whether inner draws wait until they are read, because only some will be
-    # If set, the outer points form a Latin hypercube, and so does each run of this many inner draws.
-    strata: int | None = None
 
     @classmethod
     def checked(
@@ -42,7 +98,7 @@ class NestedSampler:
         check_problem(problem)
         checks.instance("stratified", stratified, bool, "True or False")
         n, m = checks.count("outer_samples", outer_samples), checks.count("inner_samples", inner_samples)
-        return cls(problem, n, m, strata=-(-m // parts) if stratified else None)
+        return cls(problem, n, m, n, -(-m // parts)) if stratified else cls(problem, n, m)
 
     @property
     def samples(self) -> float:
@@ -54,8 +110,8 @@ class NestedSampler:
     def draw_to_keep(self, key: chex.PRNGKey) -> Draws:
         """The same draws, for many uses: so they are made now, unless they are very large or a mesh shares them."""
         draws = self.draw(key)
-        size = self.outer_samples * size_in_bytes(jax.eval_shape(lambda: self._draw_point(self._point_keys(key, 0))))
-        if draws.key is None or size > _LARGEST_KEPT_BYTES or mesh.free_axes():
+        point_size = trees.size_in_bytes(jax.eval_shape(lambda: self._draw_point(self._point_keys(key, 0))))
+        if draws.key is None or self.outer_samples * point_size > _LARGEST_KEPT_BYTES or mesh.free_axes():
             return draws
         return Draws(None, batching.collect(lambda point: point, self.batch(draws).points))
 
@@ -67,24 +123,21 @@ class NestedSampler:
         """Whether it warned."""
         warned = warn_if_key_is_ignored("sample_outer", self.problem.sample_outer)
         # Replayed from one trace, so that the faults and marks of sample_outer are not taken for sample_inner's.
-        traced_xi = Traced(lambda key: draw_xi(self.problem, key), jax.eval_shape(jax.random.key, 0))
+        traced_xi = Traced(lambda key: _draw_xi(self.problem, key), jax.eval_shape(jax.random.key, 0))
         return warned | warn_of_inner_sampler(self.problem, lambda: traced_xi(jax.random.key(0)), self.inner_samples)
 
     def _point_keys(self, key: chex.PRNGKey, index: Any) -> Tree:
-        """One key to split, or with strata the pair of the outer and the inner key."""
-        if self.strata is None:
-            return jax.random.fold_in(key, index)
-        outer_key, inner_key = jax.random.split(key)
-        if self.outer_samples > 1:
-            outer_key = stratified_key(outer_key, 0, index, self.outer_samples)
-        return outer_key, jax.random.fold_in(inner_key, index)
+        outer_key, inner_key = jax.random.split(jax.random.fold_in(key, index))
+        if self.outer_strata > 1:  # the strata take the first number that no point has
+            outer_key = _in_runs(self.outer_strata)(jax.random.fold_in(key, self.outer_samples), index)
+        return outer_key, inner_key
 
     def _draw_point(self, keys: Tree) -> tuple[Tree, Draws]:
-        outer_key, inner_key = jax.random.split(keys) if self.strata is None else keys
-        xi = draw_xi(self.problem, outer_key)
+        outer_key, inner_key = keys
+        xi = _draw_xi(self.problem, outer_key)
         if self.lazy and self.problem.sample_inner_batch is None:
             return xi, Draws(inner_key, None)
-        return xi, draw_etas(self.problem, inner_key, xi, self.inner_samples, _in_runs(self.strata))
+        return xi, draw_etas(self.problem, inner_key, xi, self.inner_samples, self.inner_strata)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,28 +158,20 @@ class Batch:
         """(xi, etas) from an entry of `points`."""
         (xi, draws), sampler = point, self.sampler
         # A schedule stratifies just the draws that it uses.
-        strata = sampler.strata if sampler.strata is None or self.used is None else self.used
-        etas = read_etas(sampler.problem, xi, draws, sampler.inner_samples, _in_runs(strata))
-        return xi, dataclasses.replace(etas, used=self.used)
+        strata = sampler.inner_strata if self.used is None or sampler.inner_strata == 1 else self.used
+        return xi, dataclasses.replace(
+            read_etas(sampler.problem, xi, draws, sampler.inner_samples, strata), used=self.used
+        )
 
 
-def draw_xi(problem: CSOProblem, key: chex.PRNGKey) -> Tree:
-    assert problem.sample_outer is not None
-    return jax.tree.map(jnp.asarray, problem.sample_outer(key))
-
-
-def draw_etas(
-    problem: CSOProblem, key: chex.PRNGKey, xi: Tree, count: int, key_of: batching.KeyOf = jax.random.fold_in
-) -> Draws:
+def draw_etas(problem: CSOProblem, key: chex.PRNGKey, xi: Tree, count: int, strata: int | jax.Array = 1) -> Draws:
     if problem.sample_inner_batch is None:
-        return batching.draw_many(_sampler_at(problem, xi), key, count, key_of=key_of)
+        return batching.draw_many(_sampler_at(problem, xi), key, count, key_of=_in_runs(strata))
     return Draws(None, draw_stored(problem, key, xi, count))
 
 
-def read_etas(
-    problem: CSOProblem, xi: Tree, draws: Draws, count: int, key_of: batching.KeyOf = jax.random.fold_in
-) -> InnerDraws:
-    stack = LazyStack.drawn(_sampler_at(problem, xi), draws, count, key_of)
+def read_etas(problem: CSOProblem, xi: Tree, draws: Draws, count: int, strata: int | jax.Array = 1) -> InnerDraws:
+    stack = LazyStack.drawn(_sampler_at(problem, xi), draws, count, _in_runs(strata))
     return InnerDraws(stack, real=real_samples(problem, xi, count))
 
 
@@ -138,9 +183,47 @@ def warn_of_inner_sampler(problem: CSOProblem, make_xi: Callable[[], Tree], coun
     return warn_if_key_is_ignored("sample_inner_batch", lambda key: sample_batch(key, make_xi(), count))
 
 
-def _in_runs(strata: int | jax.Array | None) -> batching.KeyOf:
+def batch_sizes(schedule: Callable[[jax.Array], Any], cap: int) -> Callable[[jax.Array], jax.Array]:
+    """count -> m: the schedule rounded up and capped, or 0 where it is not positive."""
+    checks.function("inner_samples", schedule, "count")
+    first = schedule(jnp.zeros((), jnp.int32))
+    if jnp.shape(first) != () or (not is_traced(first) and not first > 0):
+        raise ValueError(
+            f"The schedule inner_samples must give one positive number, but gave {first} at count 0. "
+            "Counts start from 0, so write m_t = t as count + 1."
+        )
+
+    def whole(wanted: Any) -> jax.Array:
+        wanted = jnp.ceil(jnp.asarray(wanted, float))
+        return jnp.where(wanted >= 1, jnp.minimum(wanted.astype(jnp.int32), cap), 0)
+
+    def in_integers(count: jax.Array) -> jax.Array:
+        return whole(schedule(count))
+
+    def in_floats(count: jax.Array) -> jax.Array:
+        with jax.numpy_dtype_promotion("standard"):  # the schedule was written for an integer
+            return whole(schedule(count.astype(float)))
+
+    def without_overflow(count: jax.Array) -> jax.Array:
+        # In int32, (count + 1)**2 wraps around from count 46,340. Floats only round, so a wide gap shows the wrap.
+        exact, rounded = in_integers(count), in_floats(count)
+        return jnp.where((exact < 1) | (jnp.abs(exact - rounded) > 1 + rounded // 1000), rounded, exact)
+
+    try:
+        jax.eval_shape(in_floats, jnp.zeros((), jnp.int32))
+    except (TypeError, ValueError, IndexError):  # it needs an integer, as an index does
+        return in_integers
+    return without_overflow
+
+
+def _draw_xi(problem: CSOProblem, key: chex.PRNGKey) -> Tree:
+    assert problem.sample_outer is not None
+    return jax.tree.map(jnp.asarray, problem.sample_outer(key))
+
+
+def _in_runs(strata: int | jax.Array) -> batching.KeyOf:
     """The keys of draws that form a Latin hypercube in each run of `strata`, and are independent between runs."""
-    if strata is None or (isinstance(strata, int) and strata == 1):
+    if isinstance(strata, int) and strata == 1:
         return jax.random.fold_in
     return lambda key, index: stratified_key(key, *jnp.divmod(jnp.asarray(index, jnp.int32), strata), strata)
 

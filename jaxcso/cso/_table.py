@@ -14,17 +14,16 @@ import optax
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.samplers import warn_if_key_is_ignored
 from jaxcso._core import checks, hardware, trees
-from jaxcso._core.partition import Tree
+from jaxcso._core.partition import Tree, is_traced
 from jaxcso._core.protocol import Estimate, Estimator, Info
 from jaxcso._tracing.traced import Traced, unfused
-from jaxcso.cso import _rows
 from jaxcso.cso._building import estimator_with_oracle
-from jaxcso.cso._logged import check_counts
 from jaxcso.cso._oracle import CSOOracle, Loss, map_points
 from jaxcso.cso._pooling import cotangent_of_part, is_tally
-from jaxcso.cso._problem import CSOProblem, check_problem
+from jaxcso.cso._problem import CSOProblem, check_counts, check_problem
 from jaxcso.cso._sampling import draw_etas, read_etas, warn_of_inner_sampler
 
+RowSampler = Callable[[chex.PRNGKey], jax.Array]
 RowDraws = tuple[jax.Array, chex.PRNGKey, chex.PRNGKey]  # the rows, and the keys of their fresh and their first values
 
 
@@ -46,7 +45,7 @@ class Table:
         outer_points: Tree,
         inner_samples: int,
         outer_samples: int,
-        sample_indices: _rows.RowSampler | None,
+        sample_indices: RowSampler | None,
     ) -> None:
         check_problem(problem, samples_outer=False)
         self.problem, self.sample_indices = problem, sample_indices
@@ -54,7 +53,8 @@ class Table:
         self.inner_samples = checks.count("inner_samples", inner_samples)
         self.outer_samples = checks.count("outer_samples", outer_samples)
         check_counts(problem, self.points, self.inner_samples)
-        self._draw_rows = _rows.row_sampler(sample_indices, self.size, self.outer_samples)
+        sizes = self.size, self.outer_samples
+        self._draw_rows = _distinct_rows(*sizes) if sample_indices is None else _checked_rows(sample_indices, *sizes)
 
     def estimator(
         self,
@@ -157,13 +157,15 @@ class SampledRows:
         return jax.tree.map(functools.partial(jnp.mean, axis=0), values)
 
     def where_seen(self, old_rows: Tree, new_rows: Tree) -> Tree:
-        return _rows.select(self._seen, old_rows, new_rows)
+        return jax.tree.map(
+            lambda old, new: jnp.where(self._seen.reshape(-1, *[1] * (old.ndim - 1)), old, new), old_rows, new_rows
+        )
 
     def finish(self, gradient: Tree, loss: Loss, updated: Tree, previous: Any = None) -> Estimate:
         """The step's result, with the updated means written to the table."""
         table, state, indices, (value, extras) = self._table, self._state, self._indices, loss
         if table.sample_indices is not None:
-            updated = _rows.pool_repeats(table.problem, indices, updated)
+            updated = _pool_repeats(table.problem, indices, updated)
             valid = ((indices >= 0) & (indices < table.size)).all()
             gradient, value = trees.scale(jnp.where(valid, 1.0, jnp.nan), (gradient, value))
             indices = jnp.where(valid, indices, table.size)
@@ -176,3 +178,53 @@ class SampledRows:
 
     def _select(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda leaf: leaf[self._indices], tree)
+
+
+@trees.mixes_dtypes
+def _pool_repeats(problem: CSOProblem, indices: jax.Array, updates: Tree) -> Tree:
+    """Gives every occurrence of a row the pooled value of that row's updates."""
+    groups = jnp.searchsorted(jnp.sort(indices), indices)
+
+    def group_mean(values: jax.Array) -> jax.Array:
+        total, size = (jax.ops.segment_sum(term, groups, indices.size) for term in (values, jnp.ones_like(values)))
+        return total[groups] / size[groups]
+
+    def group_log_mean_exp(values: jax.Array) -> jax.Array:
+        peak = jnp.nan_to_num(jax.ops.segment_max(values.real, groups, indices.size)[groups])
+        return peak + jnp.log(group_mean(jnp.exp(values - peak)))
+
+    return jax.tree.map(group_mean if problem.pool == "mean" else group_log_mean_exp, updates)
+
+
+def _distinct_rows(rows: int, batch: int) -> RowSampler:
+    if batch > rows:
+        raise ValueError(f"outer_samples is {batch}, but outer_points has {rows} rows. Pass {rows} or fewer.")
+    edges = (np.arange(batch + 1) * rows // batch).astype(np.int32)
+
+    def draw(key: chex.PRNGKey) -> jax.Array:
+        # One row from each of B strata, all turned by a random offset: a shuffle would cost n.
+        strata_key, offset_key = jax.random.split(key)
+        picks = jax.random.randint(strata_key, (batch,), edges[:-1], edges[1:], jnp.int32)
+        return (picks - jax.random.randint(offset_key, (), 0, rows, jnp.int32)) % rows
+
+    return draw
+
+
+def _checked_rows(sample_indices: RowSampler, rows: int, batch: int) -> RowSampler:
+    checks.function("sample_indices", sample_indices, "key")
+
+    def draw(key: chex.PRNGKey) -> jax.Array:
+        indices = jnp.asarray(sample_indices(key))
+        if indices.shape != (batch,) or not jnp.issubdtype(indices.dtype, jnp.integer):
+            raise ValueError(
+                f"sample_indices returned {checks.describe(indices)}. Return outer_samples = {batch} integers."
+            )
+        if not is_traced(indices) and (outside := [int(i) for i in np.asarray(indices) if not 0 <= i < rows]):
+            raise ValueError(
+                f"sample_indices returned the index {outside[0]}, out of range for the {rows} rows of outer_points. "
+                f"Return indices from 0 to {rows - 1}."
+            )
+        return indices
+
+    draw(jax.random.key(0))  # under jit there will be no raising, so look at one draw now
+    return draw

@@ -14,17 +14,17 @@ from jaxcso._core.protocol import Estimator, check_estimator
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.cso._sampling import NestedSampler
-from jaxcso.diagnostics._comparison import compare, estimator_warnings
+from jaxcso.diagnostics._bilevel import BilevelDiagnosis, Method, StepStudy
+from jaxcso.diagnostics._compare import Repeats, compare, estimator_warnings, repeat
 from jaxcso.diagnostics._diagnosis import Diagnosis
 from jaxcso.diagnostics._ladder import ladder_measurer
-from jaxcso.diagnostics._levels import level_warnings, read_ladder
+from jaxcso.diagnostics._levels import StratifiedLevels, level_warnings, read_ladder, read_stratified
+from jaxcso.diagnostics._nested import NestedDiagnosis
 from jaxcso.diagnostics._reference import SolvedProblem, can_be_solved, given_gradient
-from jaxcso.diagnostics._repeats import Repeats, repeat
 from jaxcso.diagnostics._statistics import GROUPS, Norm
-from jaxcso.diagnostics._step_errors import Method, StepPlan
-from jaxcso.diagnostics._stratified_levels import STEP_POINTS, StratifiedLevels, read_stratified
 
 _FEWEST_GROUPS = 10  # with fewer, a sign-flip test can hardly reach its level
+_STEP_POINTS = 32  # the outer points that are stratified together, if a group has so many
 _ANOTHER_PROBLEM = (
     "its inner loop does not settle at the minimiser of inner_loss, on which the reference rests, so it has no bias or "
     "cosine. Its optimizer projects, freezes or decays y. Pass a reference of your own."
@@ -46,10 +46,10 @@ def diagnose(
 ) -> Diagnosis:
     """Measures gradient estimators at a point: bias, variance, cosine with a reference, draws and time.
 
-    For a :class:`CSOProblem` it also measures bias and variance against m, from which :meth:`Diagnosis.recommend`
-    chooses an estimator. For a :class:`BilevelProblem` without samplers, it chooses the steps of :func:`aid`.
-    Standard errors come from up to 32 independent groups of draws, and include the noise of the reference. It runs on
-    the host, outside ``jit``.
+    For a :class:`CSOProblem` it also measures bias and variance against m, from which a :class:`NestedDiagnosis`
+    recommends an estimator. For a :class:`BilevelProblem` without samplers, a :class:`BilevelDiagnosis` chooses the
+    steps of :func:`aid`. Standard errors come from up to 32 independent groups of draws, and include the noise of the
+    reference. It runs on the host, outside ``jit``.
 
     Args:
         problem: The problem. Pass ``None`` with a ``reference`` to measure the estimators alone.
@@ -61,8 +61,8 @@ def diagnose(
         repeats: The estimates to take from each estimator, at least 10; rounded up to fill the groups.
         warmup: The steps that a stateful estimator makes at x, in each group, before its estimates count. x stays
             still, so the lag of a state behind a moving x is not measured.
-        inner_samples: The largest m to measure for a CSO problem: a power of two. At 2, the jackknife's
-            bias cannot be measured.
+        inner_samples: The largest m to measure for a CSO problem: a power of two. At 2 the levels have no known
+            limit, so the estimators' biases are NaN unless there is a ``reference``.
         outer_samples: The outer points for that, each with ``inner_samples`` draws.
         stratified: Also measures BSGD and the jackknife with ``stratified=True``, so that they can be recommended.
             That takes as many draws again for each m up to a quarter of ``inner_samples``.
@@ -99,7 +99,7 @@ def diagnose(
         raise ValueError("reference is None, and without a problem to sample there is no default. Pass a gradient.")
     truth = None if reference is None or isinstance(reference, Estimator) else given_gradient(reference, x, skeleton)
     groups = min(GROUPS, repeats)
-    ladder_key, reference_key, *keys = jax.random.split(key, 2 + len(named))
+    ladder_key, reference_key, stratified_key, *keys = jax.random.split(key, 3 + len(named))
 
     def repeats_of(estimator: Estimator, key: jax.Array) -> Repeats:
         return repeat(estimator, x, skeleton, key, groups, -(-repeats // groups), warmup)
@@ -113,8 +113,7 @@ def diagnose(
             NestedSampler(problem, points, 2**top).warn_of_ignored_keys()
             levels, limit = read_ladder(ladder_measurer(problem, x, skeleton, ladder_key, groups, points, top)(0))
             if stratified:
-                own_key = jax.random.fold_in(ladder_key, groups)  # the numbers below it are the groups'
-                stratified_levels = _measure_stratified(problem, x, skeleton, own_key, groups, points, top)
+                stratified_levels = _measure_stratified(problem, x, skeleton, stratified_key, groups, points, top)
             warnings, truth = list(level_warnings(levels)), limit if reference is None else truth
         elif reference is None:
             assert isinstance(problem, BilevelProblem)
@@ -124,7 +123,7 @@ def diagnose(
             assert isinstance(reference, Estimator)
             truth = repeats_of(reference, reference_key).measured.gradient
         truth = np.broadcast_to(truth, (groups, truth.shape[-1]))
-        if not np.isfinite(truth).all():
+        if not np.isfinite(truth).all() and not (has_levels and reference is None):  # the levels say why
             warnings.append("The reference gradient is not finite, so there are no biases or cosines. Pass another.")
 
         size, rows = Norm.of_mean(truth), {}
@@ -135,23 +134,25 @@ def diagnose(
             if is_other_problem:
                 warnings.append(f"{name}: {_ANOTHER_PROBLEM}")
             warnings.extend(estimator_warnings(name, repeated, rows[name].bias, size))
-    plan = None
+    if levels is not None:
+        assert isinstance(problem, CSOProblem)
+        return NestedDiagnosis(rows, size, warnings, problem, levels, stratified_levels)
     if has_steps:
         assert isinstance(problem, BilevelProblem)
+        study = functools.partial(StepStudy, Method.like(problem, named.values()), x, skeleton, truth.mean(axis=0))
         # A reference may have been given because the long solves cost too much, or cannot be differentiated.
-        doubts, shown = () if solved is None else tuple(solved.warnings), reference is None or not named
-        plan = StepPlan(Method.like(problem, named.values()), x, skeleton, truth.mean(axis=0), doubts, shown)
-    return Diagnosis(rows, size, levels, tuple(warnings), problem, plan, stratified=stratified_levels)
+        study_now = reference is None or not named
+        return BilevelDiagnosis(rows, size, warnings, study, () if solved is None else solved.warnings, study_now)
+    return Diagnosis(rows, size, warnings)
 
 
 def _measure_stratified(
     problem: CSOProblem, x: Tree, skeleton: Skeleton, key: jax.Array, groups: int, points: int, top: int
 ) -> StratifiedLevels:
-    step_points = min(STEP_POINTS, points)
+    step_points = min(_STEP_POINTS, points)
     with explaining_refusals():
         measure = ladder_measurer(problem, x, skeleton, key, groups, points - points % step_points, top, step_points)
-    once = functools.cache(measure)  # stored samples have no strata, so one ladder serves for every m
-    return read_stratified(measure if problem.sample_inner_batch is None else lambda level: once(0), top, step_points)
+    return read_stratified(measure, top, step_points, problem.sample_inner_batch is not None)
 
 
 def _by_name(estimators: Any) -> dict[str, Estimator]:

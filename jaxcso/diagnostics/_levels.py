@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -34,34 +34,45 @@ class Levels:
     variance_rate: Measurement
     jackknife_rate: float
     tail_index: float
-    single_share: float | None = None  # under `inner_count`, of the points that have one sample
+    single_share: float  # of the points that have one sample
+    has_wrong_count: bool
 
 
-def read_variances(ladder: Ladder, spreads: np.ndarray) -> np.ndarray:
-    """Each group's term of the variance at each level: for BSGD, the level difference and the jackknife."""
-    corrections = ladder.first_differences if ladder.corrections is None else ladder.corrections
-    means = np.stack([ladder.first_plug_ins, ladder.first_differences, ladder.first_plug_ins + corrections], axis=1)
-    return variance_terms(means, spreads).swapaxes(0, 1)
+@dataclasses.dataclass(frozen=True)
+class StratifiedMethod:
+    """Each dict maps m to a measurement for one outer point."""
+
+    bias: dict[int, Norm] = dataclasses.field(default_factory=dict)
+    variance: dict[int, Measurement] = dataclasses.field(default_factory=dict)  # as one of `step_points` in a step
+    lone_variance: dict[int, Measurement] = dataclasses.field(default_factory=dict)  # as the only one
+
+
+@dataclasses.dataclass(frozen=True)
+class StratifiedLevels:
+    bsgd: StratifiedMethod
+    jackknife: StratifiedMethod
+    step_points: int
 
 
 def read_ladder(ladder: Ladder) -> tuple[Levels, np.ndarray]:
-    """The levels, and each group's estimate of the true gradient."""
-    sizes = 2 ** np.arange(ladder.mean_differences.shape[1])
-    bsgd_terms, level_terms, jackknife_terms = read_variances(ladder, ladder.spreads)
+    """The levels, and each group's estimate of the true gradient, which is NaN unless a point has three draws."""
+    sizes = 2 ** np.arange(ladder.differences.shape[1])
+    bsgd_terms, level_terms, jackknife_terms = np.moveaxis(variance_terms(ladder.means, ladder.spreads), -1, 0)
+    top = math.ceil(math.log2(max(ladder.counts.max(), 1)))  # above this level no point has more draws to add
     rounding = _ROUNDING * np.sqrt(np.mean(ladder.magnitudes**2))
 
     # Means are kept as offsets from BSGD at m = 1, so the noise that all levels share never enters a bias.
-    differences = ladder.mean_differences[:, 1:]
+    differences = ladder.differences[:, 1:]
     bsgd = np.cumsum(np.concatenate([np.zeros_like(differences[:, :1]), differences], axis=1), axis=1)
-    jackknife = bsgd[:, 1:] + (differences if ladder.corrections is None else ladder.corrections[:, 1:])
+    jackknife = bsgd[:, 1:] + ladder.corrections[:, 1:]
     # The limit is the top jackknife, plus the geometric series that continues its last step.
     steps = np.diff(jackknife, axis=1)
     bias_rate = _rate_of_means(sizes[1:], differences, rounding)
     # The jackknife's bias is made of BSGD's at m and m/2, so in the end it falls no more slowly.
     slowest = plausible_rate(bias_rate, smooth=1)
     rate = plausible_rate(_rate_of_means(sizes[2:], steps, rounding), smooth=2, slowest=slowest)
-    has_step = steps.shape[1] > 0  # without one the jackknife is its own limit, and its bias is unknown
-    limit = jackknife[:, -1] + (steps[:, -1] / (2**rate - 1) if has_step else 0)
+    has_step = top >= 2  # without one the jackknife's bias is unknown, and BSGD's is known only to first order
+    limit = jackknife[:, -1] + (steps[:, top - 2] / (2**rate - 1) if has_step else 0 if top else math.nan)
 
     def biases(sizes: np.ndarray, offsets: np.ndarray) -> dict[int, Norm]:
         return {int(m): _norm(offsets[:, level] - limit, rounding) for level, m in enumerate(sizes)}
@@ -79,9 +90,32 @@ def read_ladder(ladder: Ladder) -> tuple[Levels, np.ndarray]:
         variance_rate=_rate_of_variances(sizes[1:], level_terms[:, 1:], rounding),
         jackknife_rate=rate,
         tail_index=tail_index(ladder.magnitudes.ravel()),
-        single_share=None if ladder.single_share is None else float(ladder.single_share.mean()),
+        single_share=float(np.mean(ladder.counts == 1)),
+        has_wrong_count=bool(ladder.counts.min() < 1),
     )
-    return levels, ladder.mean_differences[:, 0] + limit
+    return levels, ladder.differences[:, 0] + (limit if has_step else math.nan)
+
+
+def read_stratified(measure: Callable[[int], Ladder], levels: int, step_points: int, stored: bool) -> StratifiedLevels:
+    """`measure(level)` gives a ladder whose blocks at that level are independent Latin hypercubes.
+
+    One such block is BSGD's batch, and two are the jackknife's. The levels above them give the limit. Stored samples
+    have no strata, so for them one ladder serves for every m.
+    """
+    result = StratifiedLevels(StratifiedMethod(), StratifiedMethod(), step_points)
+    for level in range(levels - 1):
+        if not (stored and level):
+            base, ladder = level, measure(level)
+            own, _ = read_ladder(_from_level(ladder, base))
+            terms = step_points * variance_terms(ladder.means, ladder.step_spreads)
+        for method, m, biases, lone, in_step in (
+            (result.bsgd, 2**level, own.bsgd_bias, own.bsgd_variance, terms[:, level, 0]),
+            (result.jackknife, 2 * 2**level, own.jackknife_bias, own.jackknife_variance, terms[:, level + 1, 2]),
+        ):
+            method.variance[m], method.lone_variance[m] = Measurement.of_mean(in_step), lone[m >> base]
+            if biases:
+                method.bias[m] = biases[m >> base]
+    return result
 
 
 def level_warnings(levels: Levels) -> Iterator[str]:
@@ -89,7 +123,7 @@ def level_warnings(levels: Levels) -> Iterator[str]:
         yield (
             "Some gradients of the problem were not finite at this point. "
             'If the outer function takes the logarithm of a mean of exponentials, use pool="logmeanexp".'
-        ) + ("" if levels.single_share is None else " An inner_count below 1 or above what is stored also gives NaN.")
+        ) + (" An inner_count below 1 or above what is stored also gives NaN." if levels.has_wrong_count else "")
         return
     if levels.single_share:
         yield (
@@ -98,8 +132,9 @@ def level_warnings(levels: Levels) -> Iterator[str]:
         )
     if not levels.jackknife_bias:
         yield (
-            "With inner_samples=2 the jackknife's bias cannot be measured, and is taken to be zero. That is right for "
-            "a quadratic outer function. For any other, raise inner_samples if the data allows."
+            "No point has more than two draws here, so the true gradient and the jackknife's bias cannot be measured, "
+            "and BSGD's is only its distance from the jackknife. Raise inner_samples if the data allows, or pass a "
+            "reference."
         )
     if levels.variance_rate.value < 1:
         yield (
@@ -125,6 +160,19 @@ def plausible_rate(fitted: Measurement, *, smooth: float, slowest: float = 0.5) 
 
 def all_finite(levels: Levels) -> bool:
     return all(math.isfinite(variance.value) for variance in levels.jackknife_variance.values())
+
+
+def _from_level(ladder: Ladder, level: int) -> Ladder:
+    """The ladder in which a block of this level counts as one draw."""
+    base = ladder.differences[:, : level + 1].sum(axis=1, keepdims=True)
+    return dataclasses.replace(
+        ladder,
+        differences=np.concatenate([base, ladder.differences[:, level + 1 :]], axis=1),
+        corrections=ladder.corrections[:, level:],
+        means=ladder.means[:, level:],
+        spreads=ladder.spreads[:, level:],
+        counts=ladder.counts / 2**level,
+    )
 
 
 def _norm(values: np.ndarray, rounding: float) -> Norm:

@@ -10,26 +10,24 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from jaxcso.diagnostics._comparison import Comparison
+from jaxcso.diagnostics._bilevel import StepErrors
+from jaxcso.diagnostics._compare import Comparison
 from jaxcso.diagnostics._levels import Levels
 from jaxcso.diagnostics._statistics import Measurement, Norm
-from jaxcso.diagnostics._step_errors import StepErrors
 
 
-def draw(
-    estimators: Mapping[str, Comparison], reference: Norm, levels: Levels | None, steps: StepErrors | None
-) -> Figure:
-    heights = [1.4 + 0.4 * len(estimators)] * bool(estimators) + [3.4] * (levels is not None or steps is not None)
+def draw(estimators: Mapping[str, Comparison], reference: Norm, curves: Levels | StepErrors | None) -> Figure:
+    heights = [1.4 + 0.4 * len(estimators)] * bool(estimators) + [3.4] * (curves is not None)
     if not heights:
         raise ValueError("There is nothing to plot: no estimators, and a gradient of zero or NaN. Diagnose another x.")
     figure = plt.figure(figsize=(11, sum(heights)), layout="constrained")
     parts = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     if estimators:
         _draw_estimators(parts[0].subplots(1, 5, sharey=True), estimators, reference)
-    if levels is not None:
-        _draw_levels(parts[-1].subplots(1, 3), levels)
-    if steps is not None:
-        _draw_steps(parts[-1].subplots(), steps)
+    if isinstance(curves, Levels):
+        _draw_levels(parts[-1].subplots(1, 3), curves)
+    elif curves is not None:
+        _draw_steps(parts[-1].subplots(), curves)
     return figure
 
 

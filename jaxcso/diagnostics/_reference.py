@@ -19,8 +19,7 @@ from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.bilevel.methods._aid import aid
 from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
 from jaxcso.bilevel.solvers._proximal_gradient import ProximalGradient
-from jaxcso.diagnostics._precision import precise_program
-from jaxcso.diagnostics._repeats import flatten
+from jaxcso.diagnostics._compare import flatten, precise_program
 
 _SOLVER_STEPS, _PROXIMAL_STEPS = 500, 10_000
 _TOLERANCE = 1e-3

@@ -67,6 +67,28 @@ def test_chunks_and_schedules_give_the_result_of_one_batch(problem):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("pool", ["mean", "logmeanexp"])
+def test_in_float64_chunks_and_schedules_round_in_float64(pool, padded, float64):
+    stored = np.random.default_rng(0).normal(size=23)
+    problem = jaxcso.CSOProblem(
+        jaxcso.deterministic(lambda key: 0),
+        None,
+        lambda x, xi, eta: x * eta,
+        lambda x, xi, u: u**2 / 2,
+        pool=pool,
+        sample_inner_batch=jaxcso.deterministic(lambda key, xi, m: jnp.asarray(stored)[:m]),
+        inner_count=(lambda xi: 13) if padded else None,
+    )
+    etas = stored[: 13 if padded else 21]
+    exact = 0.7 * etas.mean() ** 2
+    if pool == "logmeanexp":
+        exact = np.log(np.exp(0.7 * etas).mean()) * np.average(etas, weights=np.exp(0.7 * etas))
+    for options in ({"inner_samples": 21, "chunk_size": 5}, {"inner_samples": lambda t: 21, "max_inner_samples": 23}):
+        np.testing.assert_allclose(estimate(jaxcso.bsgd(problem, **options), 0.7)[0], exact, rtol=1e-13)
+
+
+@pytest.mark.slow
 def test_a_chunk_in_which_every_g_is_zero_adds_no_nan():
     problem = dataclasses.replace(
         log_mean_exp_problem(), inner=lambda x, xi, eta: jnp.where(eta > xi, x * eta, -jnp.inf)

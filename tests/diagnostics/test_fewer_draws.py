@@ -48,7 +48,7 @@ def test_strata_are_not_recommended_where_they_gain_nothing():
 
     problem = dataclasses.replace(PROBLEM, sample_outer=noise, sample_inner=lambda key, xi: xi + noise(key))
     report = jaxcso.diagnose(problem, 1.0, key=KEY, inner_samples=8, stratified=True)
-    assert "stratified" not in report.recommend(1e6).estimator.settings
+    assert report.recommend(1e6).estimator.settings["stratified"] is False
 
 
 def test_stratified_needs_levels():
@@ -91,3 +91,37 @@ def test_single_samples_and_wrong_counts_are_warned_of(count, message):
     report = jaxcso.diagnose(logged([count, 4, 4, 4]), 1.0, key=KEY, inner_samples=4)
     assert any(message in warning for warning in report.warnings)
     assert report.levels.single_share == pytest.approx(count / 4, abs=4 * np.sqrt(3 / 16 / 8192))
+
+
+def cubic(count):
+    """F = x^3/6. The skew of the samples, 2, leaves the jackknife a bias of 2/m^2."""
+    return dataclasses.replace(
+        logged([count]),
+        sample_outer=jaxcso.deterministic(lambda key: count),
+        outer=lambda x, xi, u: u**3 / 6,
+        sample_inner_batch=lambda key, count, m: random.exponential(key, (8,))[:m],
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "inner_samples"), [(8, 2), (2, 8), (1, 4)])
+def test_a_bias_that_too_few_draws_hide_is_nan_unless_there_is_a_reference(count, inner_samples):
+    problem = cubic(count)
+    estimators = {"jackknife": jaxcso.jackknife(problem, inner_samples=2, outer_samples=512)}
+    blind, given = (
+        jaxcso.diagnose(problem, 1.0, estimators, key=KEY, inner_samples=inner_samples, reference=reference)
+        for reference in (None, 0.5)
+    )
+    assert np.isnan([blind.estimators["jackknife"].bias.value, blind.reference_norm.value]).all()
+    assert not blind.levels.jackknife_bias and np.isnan(blind.levels.bsgd_bias[1].value) == (count == 1)
+    assert_near(given.estimators["jackknife"].bias, 2.5 if count == 1 else 0.5, precision=0.1)
+    if count == 1:
+        with pytest.raises(ValueError, match="Every point has one sample"):
+            blind.recommend(1e6)
+
+
+@pytest.mark.slow
+def test_the_jackknife_on_every_stored_sample_is_not_taken_for_the_limit():
+    report = jaxcso.diagnose(cubic(4), 1.0, key=KEY, inner_samples=16, outer_samples=2**17)
+    for m in (4, 8, 16):
+        assert_near(report.levels.jackknife_bias[m], 2 / 4**2, precision=0.2)

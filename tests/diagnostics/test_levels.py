@@ -9,12 +9,12 @@ import jaxcso
 X = 0.7
 
 
-def diagnose(outer, sample=jax.random.normal, **options):
+def diagnose(outer, sample=jax.random.normal, points=16384, **options):
     """For g = x eta, with no outer randomness."""
     problem = jaxcso.CSOProblem(
         lambda key: None, lambda key, xi: sample(key), lambda x, xi, eta: x * eta, lambda x, xi, u: outer(u), **options
     )
-    return jaxcso.diagnose(problem, X, key=jax.random.key(0), inner_samples=16, outer_samples=16384)
+    return jaxcso.diagnose(problem, X, key=jax.random.key(0), inner_samples=16, outer_samples=points)
 
 
 def assert_near(measurement, exact, *, precision):
@@ -60,7 +60,7 @@ def test_variances_of_a_quadratic_and_its_unbiased_jackknife():
 
 def test_a_kink_is_flagged():
     # E|x mean| = x sqrt(2/(pi m)), and the level variance falls like 1/m.
-    report = diagnose(jnp.abs)
+    report = diagnose(jnp.abs, points=32768)  # for a rate whose standard error is about 0.007
     assert_near(report.levels.bias_rate, 0.5, precision=0.1)
     assert_near(report.levels.bsgd_bias[1], np.sqrt(2 / np.pi), precision=0.15)
     assert any("BSGD's bias falls only" in warning for warning in report.recommend(1e6).warnings)
@@ -129,7 +129,7 @@ def test_plot_shows_the_measured_biases(smooth):
     plt.close(figure)
 
 
-def test_two_logged_samples_give_bsgds_bias_and_a_warning_for_the_jackknifes():
+def test_two_logged_samples_give_bsgds_distance_from_the_jackknife_whose_own_bias_is_unknown():
     problem = jaxcso.CSOProblem(
         sample_outer=lambda key: None,
         sample_inner=None,
@@ -139,9 +139,10 @@ def test_two_logged_samples_give_bsgds_bias_and_a_warning_for_the_jackknifes():
     )
     report = jaxcso.diagnose(problem, 1.0, key=jax.random.key(0), inner_samples=2, outer_samples=256)
     # BSGD's gradient is 2.5 at m = 1 and 2 at m = 2, so the jackknife's is 1.5.
-    assert report.reference_norm.value == pytest.approx(1.5)
+    assert np.isnan(report.reference_norm.value)
     assert [report.levels.bsgd_bias[m].value for m in (1, 2)] == pytest.approx([1, 0.5])
     assert not report.levels.jackknife_bias
     recommendation = report.recommend(1e5)
     assert (recommendation.estimator.name, recommendation.estimator.settings["inner_samples"]) == ("jackknife", 2)
-    assert all("bias cannot be measured" in str(printed) for printed in (report, recommendation))
+    assert np.isnan(recommendation.candidates[0].squared_bias)
+    assert all("bias cannot be measured" in printed.warnings[0] for printed in (report, recommendation))

@@ -83,6 +83,16 @@ def test_a_solver_without_steps_is_called_only_on_first_use():
     assert (chosen.inner_steps, chosen.linear_steps, report.steps.inner, len(calls)) == (None, 3, {}, before + 1)
 
 
+@pytest.mark.slow
+def test_printing_and_plotting_solve_nothing():
+    calls = []
+    report = diagnose_with(jaxcso.BlackBox(lambda x, y0, batch: calls.append(x) or x / CURVATURE))
+    before = len(calls)
+    assert "cut short" in repr(report)
+    plt.close(report.plot())
+    assert len(calls) == before
+
+
 def test_an_error_below_rounding_is_out_of_reach(report):
     with pytest.raises(ValueError, match=r"error=1e-12 is out of reach.*float64"):
         report.recommend(error=1e-12)

@@ -12,11 +12,9 @@ from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator
 from jaxcso.cso._building import estimator_on_batches, estimator_with_oracle
-from jaxcso.cso._inner_draws import InnerDraws
 from jaxcso.cso._oracle import CSOOracle, Loss
 from jaxcso.cso._problem import CSOProblem
-from jaxcso.cso._sampling import Batch, NestedSampler
-from jaxcso.cso._schedule import batch_sizes
+from jaxcso.cso._sampling import Batch, InnerDraws, NestedSampler, batch_sizes
 
 
 def bsgd(
@@ -76,7 +74,7 @@ def bsgd(
     if max_inner_samples is not None:
         raise ValueError(f"max_inner_samples caps a schedule, but inner_samples is {inner_samples!r}. Leave it out.")
     sampler = NestedSampler.checked(problem, outer_samples, inner_samples, stratified)
-    return estimator_on_batches("bsgd", sampler, _step, chunk_size)
+    return estimator_on_batches("bsgd", sampler, _step, chunk_size, settings={"stratified": stratified})
 
 
 def plug_in(oracle: CSOOracle, x: Tree, xi: Tree, etas: InnerDraws) -> Loss:
@@ -119,7 +117,12 @@ def _scheduled_bsgd(
 
     return estimator_with_oracle(
         "bsgd",
-        {"inner_samples": "schedule", "max_inner_samples": cap, "outer_samples": sampler.outer_samples},
+        {
+            "inner_samples": "schedule",
+            "max_inner_samples": cap,
+            "outer_samples": sampler.outer_samples,
+            "stratified": stratified,
+        },
         problem,
         chunk_size,
         init=lambda oracle, x: ScheduleState(jnp.zeros((), jnp.int32)),
@@ -127,5 +130,4 @@ def _scheduled_bsgd(
         step=step,
         samples=mean_samples,
         warn=sampler.warn_of_ignored_keys,
-        stratified=stratified,
     )

@@ -5,10 +5,9 @@ from typing import Any
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator
 from jaxcso.cso._building import estimator_on_batches
-from jaxcso.cso._inner_draws import InnerDraws
 from jaxcso.cso._oracle import CSOOracle, Loss
 from jaxcso.cso._problem import CSOProblem
-from jaxcso.cso._sampling import Batch, NestedSampler
+from jaxcso.cso._sampling import Batch, InnerDraws, NestedSampler
 
 
 def jackknife(
@@ -63,7 +62,7 @@ def jackknife(
         raise ValueError(
             f"inner_samples must be even, since the jackknife splits the draws in halves, but got {m}. Pass {m + 1}."
         )
-    return estimator_on_batches("jackknife", sampler, _step, chunk_size)
+    return estimator_on_batches("jackknife", sampler, _step, chunk_size, settings={"stratified": stratified})
 
 
 def _extrapolated(oracle: CSOOracle, x: Tree, xi: Tree, etas: InnerDraws) -> Loss:

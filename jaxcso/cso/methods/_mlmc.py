@@ -13,10 +13,9 @@ from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator, Info
 from jaxcso.cso._building import estimator_with_oracle
-from jaxcso.cso._inner_draws import InnerDraws, ends
 from jaxcso.cso._oracle import CSOOracle, Loss
 from jaxcso.cso._problem import CSOProblem
-from jaxcso.cso._sampling import Batch, NestedSampler
+from jaxcso.cso._sampling import Batch, InnerDraws, NestedSampler, ends
 from jaxcso.cso.methods._bsgd import plug_in
 
 _LARGEST_LEVEL = 2**28  # inner draws for one outer point
@@ -89,7 +88,9 @@ def mlmc(
     shares = 2.0 ** (-decay * np.arange(levels + 1))
     probabilities = shares / shares.sum()
     counts = [n0 if randomized else max(1, math.ceil(n0 * share)) for share in shares]
-    samplers = [NestedSampler(problem, n, m0 * 2**level, strata=base.strata) for level, n in enumerate(counts)]
+    samplers = [
+        NestedSampler.checked(problem, n, m0 * 2**level, stratified, parts=2**level) for level, n in enumerate(counts)
+    ]
     costs = np.array([sampler.samples for sampler in samplers])
 
     def draw_every_level(key: chex.PRNGKey) -> list[Tree]:
@@ -115,14 +116,20 @@ def mlmc(
 
     return estimator_with_oracle(
         "mlmc",
-        {"inner_samples": m0, "levels": levels, "outer_samples": n0, "randomized": randomized, "decay": decay},
+        {
+            "inner_samples": m0,
+            "levels": levels,
+            "outer_samples": n0,
+            "randomized": randomized,
+            "decay": decay,
+            "stratified": stratified,
+        },
         problem,
         chunk_size,
         draw=functools.partial(_draw_level, probabilities) if randomized else draw_every_level,
         step=weigh_one_level if randomized else add_levels,
         samples=float(costs @ probabilities if randomized else costs.sum()),
         warn=base.warn_of_ignored_keys,
-        stratified=stratified,
         differences=True,
     )
 

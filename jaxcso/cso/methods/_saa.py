@@ -5,11 +5,13 @@ from collections.abc import Callable
 import chex
 import jax
 
-from jaxcso._core.partition import Tree
-from jaxcso.cso._building import objective_on_fixed_draws
+from jaxcso._backend import mesh
+from jaxcso._backend.batching import Draws
+from jaxcso._core import checks
+from jaxcso._core.partition import Skeleton, Tree, split_parameters
 from jaxcso.cso._oracle import CSOOracle, mean_value
 from jaxcso.cso._problem import CSOProblem
-from jaxcso.cso._sampling import Batch, NestedSampler
+from jaxcso.cso._sampling import NestedSampler
 from jaxcso.cso.methods._bsgd import plug_in
 
 
@@ -55,9 +57,12 @@ def saa(
         2019.
     """
     sampler = NestedSampler.checked(problem, outer_samples, inner_samples)
-    return objective_on_fixed_draws(_sample_average, sampler, key, chunk_size)
+    chunk_size = checks.optional_count("chunk_size", chunk_size)
+    draws = mesh.with_automatic_axes(sampler.draw_to_keep, checks.key(key))
+    sampler.warn_of_ignored_keys()
 
+    def sample_average(draws: Draws, x: Tree, skeleton: Skeleton) -> jax.Array:
+        """mean_i f_{xi_i}(mean_j g_{eta_ij}(x, xi_i))."""
+        return mean_value(CSOOracle(problem, chunk_size, skeleton), plug_in, x, sampler.batch(draws))
 
-def _sample_average(oracle: CSOOracle, batch: Batch, x: Tree) -> jax.Array:
-    """mean_i f_{xi_i}(mean_j g_{eta_ij}(x, xi_i))."""
-    return mean_value(oracle, plug_in, x, batch)
+    return lambda x: mesh.with_automatic_axes(sample_average, draws, *split_parameters(x, "x"), like=x)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxcso._backend.building import build_estimator
 from jaxcso._core import checks, trees
 from jaxcso._core.hardware import full_precision
-from jaxcso._core.partition import Tree
-from jaxcso._core.protocol import Estimate, Estimator, Info, halves
-from jaxcso.cso._wrapping import BoundEstimator, check_stateless, wrapping_estimator
+from jaxcso._core.partition import Skeleton, Tree
+from jaxcso._core.protocol import Estimate, Estimator, Info, check_estimator, halves
 
 
 @jax.tree_util.register_dataclass
@@ -55,36 +55,59 @@ def spider(refresh: Estimator, update: Estimator, *, period: int) -> Estimator:
         <https://papers.nips.cc/paper/2018/hash/1543843a4723ed2ab08e18053ae6dc5b-Abstract.html>`__, NeurIPS 2018.
     """
     period = checks.count("period", period)
-    check_stateless("refresh", refresh)
-    check_stateless("update", update)
+    parts = {"refresh": _stateless("refresh", refresh), "update": _stateless("update", update)}
+    (draw_update, apply_update), large, small = halves(update), refresh.mean_samples, update.mean_samples
 
-    def step(refresh: BoundEstimator, update: BoundEstimator, draws: Tree, x: Tree, state: SpiderState) -> Estimate:
+    def init(x: Tree, skeleton: Skeleton) -> SpiderState:
+        for part in parts.values():
+            part.init(skeleton.fill(x))  # for its checks
+        return SpiderState(jnp.zeros((), jnp.int32), x, trees.zeros(trees.widen(x)))
+
+    def step(draws: Tree, x: Tree, skeleton: Skeleton, state: SpiderState) -> Estimate:
         key, shared = draws
 
+        def floats_of(estimate: Estimate) -> tuple[Tree, Info]:
+            return trees.widen((skeleton.select(estimate[0]), estimate[2]))
+
         def restart() -> tuple[Tree, Info]:
-            return refresh.from_key(key, x)
+            whole = skeleton.fill(x)
+            return floats_of(refresh.estimate(key, whole, refresh.init(whole)))
 
         def recurse() -> tuple[Tree, Info]:
-            now, info = update.from_draws(shared, x)
-            before, _ = update.from_draws(shared, state.previous)
+            (now, info), (before, _) = (
+                floats_of(apply_update(shared, at, update.init(at))) for at in map(skeleton.fill, (x, state.previous))
+            )
             return optax.tree.add(state.gradient, optax.tree.sub(now, before)), info
 
         with full_precision():
             v, info = jax.lax.cond(state.step % period == 0, restart, recurse)
         return v, SpiderState(state.step + 1, x, v), info
 
-    draw_update, large, small = halves(update)[0], refresh.mean_samples, update.mean_samples
-
     def mean_samples(counts: np.ndarray) -> Any:
         assert large is not None and small is not None
         return np.where(counts % period == 0, large(counts), small(counts))
 
-    return wrapping_estimator(
+    inherited = {
+        f"{role}_{setting}": value
+        for role, part in parts.items()
+        for setting, value in {"method": part.name, **part.settings}.items()
+    }
+    return build_estimator(
         "spider",
-        {"period": period},
-        {"refresh": refresh, "update": update},
-        init=lambda x: SpiderState(jnp.zeros((), jnp.int32), x, trees.zeros(trees.widen(x))),
+        {"period": period, **inherited},
+        init=init,
         draw=lambda key: (key, draw_update(key)),  # a step uses one or the other, so they can share the key
-        step=step,
+        apply=step,
         samples=None if large is None or small is None else mean_samples,
+        stateful=True,
     )
+
+
+def _stateless(name: str, estimator: Estimator) -> Estimator:
+    check_estimator(name, estimator)
+    if estimator.stateful:
+        raise ValueError(
+            f"{name} is {estimator!r}, which is stateful, and the recursion cannot carry its state. "
+            "Pass a method without a warm start or a schedule, such as bsgd with a fixed inner_samples."
+        )
+    return estimator

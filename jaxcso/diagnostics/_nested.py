@@ -1,21 +1,30 @@
-"""Chooses the estimator whose mean over a budget of draws would be nearest to the true gradient."""
+"""The report on a nested problem: its levels, and the estimator that would be best for a budget of draws."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
+from jaxcso._core import checks
 from jaxcso._core.protocol import Estimator
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.cso.methods._bsgd import bsgd
 from jaxcso.cso.methods._jackknife import jackknife
 from jaxcso.cso.methods._mlmc import mlmc
-from jaxcso.diagnostics._levels import Levels, all_finite, plausible_rate
+from jaxcso.diagnostics._compare import Comparison
+from jaxcso.diagnostics._diagnosis import Diagnosis, Printable, table, with_warnings
+from jaxcso.diagnostics._levels import (
+    Levels,
+    StratifiedLevels,
+    StratifiedMethod,
+    all_finite,
+    level_warnings,
+    plausible_rate,
+)
 from jaxcso.diagnostics._statistics import Measurement, Norm
-from jaxcso.diagnostics._stratified_levels import StratifiedLevels, StratifiedMethod
-from jaxcso.diagnostics._text import Printable, table, with_warnings
 
 _STEPS = 2000  # the budget is cut into about so many batches
 _FEWEST_STEPS = 200
@@ -51,18 +60,95 @@ class Recommendation(Printable):
     def __str__(self) -> str:
         rows = [
             [repr(one.estimator), f"{one.steps:,}"]
-            + [f"{value:.2g}" for value in (one.squared_bias, one.variance, one.squared_error)]
+            + [
+                "n/a" if math.isnan(value) else f"{value:.2g}"
+                for value in (one.squared_bias, one.variance, one.squared_error)
+            ]
             for one in self.candidates
         ]
         choices = table(["best of each method", "steps", "bias^2", "variance", "sum"], rows)
         return with_warnings([f"For {self.budget:,.0f} draws, use {self.estimator!r}.", choices], self.warnings)
 
 
-def recommend(
-    problem: CSOProblem, levels: Levels, stratified: StratifiedLevels | None, budget: float, warnings: tuple[str, ...]
+class NestedDiagnosis(Diagnosis):
+    """The :class:`Diagnosis` of a :class:`CSOProblem` that has ``sample_outer``.
+
+    Attributes:
+        levels: Its ``bsgd_bias``, ``bsgd_variance``, ``jackknife_bias``, ``jackknife_variance`` and ``level_variance``
+            map m to a measurement for one outer point. ``bias_rate`` and ``variance_rate`` are r in ``m**-r``, for
+            BSGD's bias and the level variance; NaN if there is none to see.
+        stratified: With ``stratified=True``, else ``None``. Its ``bsgd`` and ``jackknife`` each map m to a ``bias``, to
+            the ``variance`` of one outer point in a step of ``step_points``, and to its ``lone_variance``.
+    """
+
+    def __init__(
+        self,
+        estimators: dict[str, Comparison],
+        reference_norm: Norm,
+        warnings: Sequence[str],
+        problem: CSOProblem,
+        levels: Levels,
+        stratified: StratifiedLevels | None,
+    ) -> None:
+        super().__init__(estimators, reference_norm, warnings)
+        self._problem, self.levels, self.stratified = problem, levels, stratified
+
+    def recommend(self, budget: float | None = None, *, error: float | None = None) -> Recommendation:
+        """Chooses among :func:`bsgd`, :func:`jackknife` and :func:`mlmc`, and draws nothing.
+
+        The choice has the least squared bias plus variance of the mean gradient over the budget. That sum sets the gap
+        that averaged SGD reaches, so diagnose a point near the solution. After ``diagnose(..., stratified=True)``,
+        stratified BSGD and the stratified jackknife compete too.
+
+        Args:
+            budget: The draws of the whole run, as for :func:`run`.
+            error: Is for a bilevel problem.
+
+        Returns:
+            A printable object with the ``estimator``, its ``warnings``, and ``candidates``: the best ``estimator`` of
+            each method, best first, with its ``steps``, ``squared_bias`` and ``variance``.
+        """
+        if budget is None or error is not None:
+            return super().recommend(budget, error=error)
+        return _recommend(self._problem, self.levels, self.stratified, checks.positive("budget", budget))
+
+    def _curves(self) -> Levels:
+        return self.levels
+
+    def _paragraphs(self) -> Iterator[str]:
+        levels, stratified = self.levels, self.stratified
+        yield from super()._paragraphs()
+        yield _against_m(
+            levels.bsgd_bias,
+            levels.bsgd_variance,
+            levels.jackknife_bias,
+            levels.jackknife_variance,
+            levels.level_variance,
+        )
+        yield (
+            f"BSGD's bias falls like m^-r, with r = {levels.bias_rate} (1 is usual)\n"
+            f"The level variance falls like m^-r, with r = {levels.variance_rate} (2 if smooth)"
+        )
+        if stratified is not None:
+            yield f"With stratified=True, in steps of {stratified.step_points} outer points:"
+            yield _against_m(
+                stratified.bsgd.bias, stratified.bsgd.variance, stratified.jackknife.bias, stratified.jackknife.variance
+            )
+
+
+def _against_m(*columns: dict[int, Any]) -> str:
+    header = ["m", "BSGD bias", "BSGD variance", "jackknife bias", "jackknife variance", "level variance"]
+    rows = [[m, *(column.get(m, "") for column in columns)] for m in sorted(set().union(*columns))]
+    return table(header[: 1 + len(columns)], rows)
+
+
+def _recommend(
+    problem: CSOProblem, levels: Levels, stratified: StratifiedLevels | None, budget: float
 ) -> Recommendation:
     if not all_finite(levels):
         raise ValueError("The problem's gradients were not finite at this point. Mend that, or diagnose another point.")
+    if levels.single_share == 1:
+        raise ValueError("Every point has one sample, so no method can lower the bias. Use bsgd with inner_samples=1.")
     if budget < 2 * _FEWEST_STEPS:
         raise ValueError(
             f"budget is {budget:g} draws, too few for {_FEWEST_STEPS} steps. Pass {2 * _FEWEST_STEPS} or more."
@@ -75,7 +161,7 @@ def recommend(
     bias_rate = plausible_rate(levels.bias_rate, smooth=1)
     variance_rate = plausible_rate(levels.variance_rate, smooth=2, slowest=0)
     bsgd_bias = _squared_biases(levels.bsgd_bias, sizes, bias_rate)
-    jackknife_bias = {2: 0.0}  # as the levels' warning says
+    jackknife_bias = {2: math.nan}
     if levels.jackknife_bias:
         jackknife_bias = _squared_biases(levels.jackknife_bias, sizes[1:], levels.jackknife_rate)
     bsgd_variance = _variances(levels.bsgd_variance, sizes)
@@ -91,7 +177,7 @@ def recommend(
             _stratified(jackknife, stratified.jackknife, stratified.step_points, levels.jackknife_rate, budget),
         ]
     best = [min(affordable, key=_Plan.score) for method in plans if (affordable := [*filter(_Plan.affordable, method)])]
-    chosen = sorted(best, key=_Plan.score)
+    chosen, warnings = sorted(best, key=_Plan.score), tuple(level_warnings(levels))
     if chosen[0].top > measured:
         extrapolated = f"m = {chosen[0].top} is extrapolated from m up to {measured}. To check it, raise inner_samples."
         warnings = (*warnings, extrapolated)
@@ -119,7 +205,8 @@ class _Plan:
         return self.steps >= _FEWEST_STEPS
 
     def score(self) -> float:
-        return self.handicap * (self.squared_bias + self.variance)
+        """Where the jackknife's bias is unknown, the others' are their distances from it, and it has none."""
+        return self.handicap * ((0 if math.isnan(self.squared_bias) else self.squared_bias) + self.variance)
 
 
 def _single_level(

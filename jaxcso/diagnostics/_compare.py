@@ -1,17 +1,34 @@
-"""Calls an estimator again and again at one point, in independent groups."""
+"""Calls estimators again and again at one point, in independent groups, and sets them against a reference."""
 
 import dataclasses
+import math
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._core import trees
+from jaxcso._core import hardware, trees
 from jaxcso._core.partition import Skeleton, Tree
 from jaxcso._core.protocol import Estimator
-from jaxcso.diagnostics._precision import precise_program
+from jaxcso._tracing.program import Program
+from jaxcso.diagnostics._statistics import Measurement, Norm, mean_cross_product, variance_terms
+
+_NOTABLE_DRIFT = 0.05  # as a share of the bias
+_ROUNDING = 1e-4  # as a share of the reference
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """One row of the table."""
+
+    bias: Norm
+    variance: Measurement
+    cosine: Measurement
+    samples: Measurement
+    seconds: Measurement
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +50,12 @@ class Repeats:
     measured: Summary
     seconds: np.ndarray
     settling: np.ndarray | None  # the mean gradient in the second half of the warm-up
+
+
+def precise_program(function: Callable[[Tree], Tree], example: Tree) -> Program:
+    """Every figure of a diagnosis is a difference of like numbers, so its programs ask for full precision."""
+    with hardware.full_precision():
+        return Program(function, example, None)
 
 
 def flatten(floats: Tree) -> jax.Array:
@@ -79,6 +102,38 @@ def repeat(
         seconds.append((time.perf_counter() - began) / steps)
         measured.append(summary)
     return Repeats(stack(measured), np.array(seconds), stack(settling) if warmup else None)
+
+
+def compare(repeats: Repeats, reference: np.ndarray) -> Comparison:
+    """`reference` has an independent estimate of the true gradient for each group, so its noise is in every error."""
+    measured = repeats.measured
+    return Comparison(
+        bias=Norm.of_mean(measured.gradient - reference),
+        variance=Measurement.of_mean(variance_terms(measured.gradient, measured.spread)),
+        cosine=_cosine(measured.direction, reference),
+        samples=Measurement.of_mean(measured.samples),
+        seconds=Measurement.of_mean(repeats.seconds),
+    )
+
+
+def estimator_warnings(name: str, repeats: Repeats, bias: Norm, reference: Norm) -> Iterator[str]:
+    if share := repeats.measured.failures.mean():
+        yield f"{name}: {100 * share:.3g}% of the estimates were not finite. Look for an overflow or a step too large."
+    elif repeats.settling is not None and bias.detected and bias.value > _ROUNDING * reference.value:
+        drift = Norm.of_mean(repeats.measured.gradient - repeats.settling)
+        if drift.detected and drift.value > _NOTABLE_DRIFT * bias.value:
+            yield f"{name}: its state was still settling, so some of its bias may pass. Raise warmup."
+
+
+def _cosine(directions: np.ndarray, reference: np.ndarray) -> Measurement:
+    if not Norm.of_mean(reference).detected:
+        return Measurement(math.nan, math.nan)
+    products, gram = directions @ reference.T, reference @ reference.T
+
+    def cosine(groups: np.ndarray) -> float:
+        return products[np.ix_(groups, groups)].mean() / np.sqrt(mean_cross_product(gram, groups))
+
+    return Measurement.of_statistic(cosine, len(reference))
 
 
 @trees.mixes_dtypes

@@ -1,9 +1,10 @@
-"""How the error of `aid`'s hypergradient falls with its inner steps and with its linear steps."""
+"""The report on a bilevel problem: how `aid`'s error falls with its inner and its linear steps, and the fewest."""
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from optax.tree import sub
 
 from jaxcso._backend.batching import LazyStack
-from jaxcso._core import trees
+from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree
 from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel._estimator import BilevelEstimator
@@ -24,12 +25,20 @@ from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
 from jaxcso.bilevel.solvers._proximal_gradient import ProximalDescent, ProximalGradient
 from jaxcso.bilevel.solvers._solver import Solver
 from jaxcso.bilevel.solvers._solving import InnerSolver, solve
-from jaxcso.diagnostics._precision import precise_program
-from jaxcso.diagnostics._repeats import flatten
-from jaxcso.diagnostics._text import Printable, table
+from jaxcso.diagnostics._compare import Comparison, flatten, precise_program
+from jaxcso.diagnostics._diagnosis import Diagnosis, Printable, table, with_warnings
+from jaxcso.diagnostics._statistics import Norm
 
 _MOST_INNER_STEPS, _MOST_LINEAR_STEPS = 4096, 512
 _ROUNDING_UNITS = 4  # a smaller change, over a third more steps, is the end of a solve
+_REMEDIES = {
+    "inner": "The inner solve was still moving after {} steps: diagnose an aid with a faster or longer one.",
+    "linear": "CG was still moving after {} steps: give aid a preconditioner and a tolerance.",
+}
+_AT_REST = (
+    "More steps change nothing, so the limit is rounding, the reference, or a solver that does not minimise "
+    "inner_loss. Ask for a larger error, or use float64."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -48,6 +57,20 @@ class StepErrors(Printable):
         rows = [[count, *(f"{one[count]:.1e}" if count in one else "" for one in curves.values())] for count in counts]
         title = f"Relative error of aid's hypergradient with {self.solver}, when one solve is cut short:"
         return f"{title}\n\n{table(['steps', *curves], rows)}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class StepRecommendation(Printable):
+    estimator: Estimator
+    inner_steps: int | None
+    linear_steps: int
+    error: float
+    warnings: tuple[str, ...]
+
+    def __str__(self) -> str:
+        inner = "" if self.inner_steps is None else f", after {self.inner_steps:,} steps of the inner solver"
+        advice = f"Use aid with steps={self.linear_steps}{inner}. Its relative error here is {self.error:.1e}."
+        return with_warnings([advice], self.warnings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,28 +101,66 @@ class Method:
         return aid(self.problem, self.solver_with(inner_steps), steps=linear_steps, hessian=self.hessian)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class StepPlan:
-    """What `diagnose` leaves for a study that costs many solves, and is made only if it is asked for."""
+class BilevelDiagnosis(Diagnosis):
+    """The :class:`Diagnosis` of a :class:`BilevelProblem` that has an ``inner_loss`` and no samplers."""
 
-    method: Method
-    x: Tree
-    skeleton: Skeleton
-    reference: np.ndarray
-    warnings: tuple[str, ...]  # about the reference
-    shown: bool  # whether the report's text and plot include it
-
-    @property
-    def is_possible(self) -> bool:
-        return bool(np.isfinite(self.reference).all() and self.reference.any())
+    def __init__(
+        self,
+        estimators: dict[str, Comparison],
+        reference_norm: Norm,
+        warnings: Sequence[str],
+        study: Callable[[], "StepStudy"],
+        reference_warnings: Sequence[str],
+        study_now: bool,
+    ) -> None:
+        super().__init__(estimators, reference_norm, warnings)
+        self._make_study, self._reference_warnings = study, tuple(reference_warnings)
+        self._study = study() if study_now and reference_norm.value > 0 else None
 
     @functools.cached_property
-    def study(self) -> "StepStudy":
-        if not self.is_possible:
+    def steps(self) -> StepErrors:
+        """The error of :func:`aid` by its steps.
+
+        ``inner`` and ``linear`` map a number of steps to the relative error of the hypergradient, with the other solve
+        run to its end. The inner solver is that of the first implicit estimator given, or else
+        :class:`ProximalGradient`. If :func:`diagnose` got both ``reference`` and ``estimators``, it is measured on
+        first use, and is not printed or plotted before that.
+        """
+        return self._studied().errors
+
+    def recommend(self, budget: float | None = None, *, error: float | None = None) -> StepRecommendation:
+        """Chooses the fewest inner plus CG steps of :func:`aid`, from a cold start.
+
+        It tries 1, 2, 3, 4, 6, 8, 12 and so on, and raises a ``ValueError`` with the reason if none are enough.
+
+        Args:
+            budget: Is for a nested problem.
+            error: The largest distance from the reference gradient, as a share of its norm.
+
+        Returns:
+            A printable object with the ``estimator``, its ``warnings``, its ``inner_steps`` and ``linear_steps``, and
+            the ``error`` measured with them.
+        """
+        if error is None or budget is not None:
+            return super().recommend(budget, error=error)
+        error = checks.positive("error", error)
+        return _recommend(self._studied(), error, self._reference_warnings)
+
+    def _studied(self) -> "StepStudy":
+        if not self.reference_norm.value > 0:
             raise ValueError(
                 "The reference gradient is zero or not finite, so there is no relative error. Diagnose another x."
             )
-        return StepStudy(self.method, self.x, self.skeleton, self.reference)
+        self._study = self._study or self._make_study()
+        return self._study
+
+    def _curves(self) -> StepErrors | None:
+        return None if self._study is None else self._study.errors
+
+    def _paragraphs(self) -> Iterator[str]:
+        yield from super()._paragraphs()
+        if self._study is not None:
+            yield str(self._study.errors)
 
 
 class StepStudy:
@@ -173,6 +234,26 @@ class StepStudy:
                 yield count, iterate.y
 
         return _until_still(solutions())
+
+
+def _recommend(study: StepStudy, error: float, warnings: tuple[str, ...]) -> StepRecommendation:
+    errors = study.errors
+    inner_counts: list[int | None] = [*_staying_within(errors.inner, error)] if errors.inner else [None]
+    pairs = itertools.product(inner_counts, _staying_within(errors.linear, error))
+    for inner, linear in sorted(pairs, key=lambda pair: (pair[0] or 0) + pair[1]):
+        if (measured := study.error(inner, linear)) <= error:
+            return StepRecommendation(study.method.estimator(inner, linear), inner, linear, measured, warnings)
+    least = errors.linear[max(errors.linear)]
+    if math.isinf(least):
+        raise ValueError(f"The hypergradient with {errors.solver} is not finite. Lower the inner solver's step size.")
+    remedies = [_REMEDIES[name].format(max(getattr(errors, name))) for name in errors.unfinished] or [_AT_REST]
+    verdict = f"error={error:g} is out of reach: the longest solves leave {least:.1e}."
+    raise ValueError(" ".join([verdict, *warnings, *remedies]))
+
+
+def _staying_within(curve: Mapping[int, float], error: float) -> list[int]:
+    """The counts from which the error stays so small. A dip before that is luck, which another x would not have."""
+    return [*itertools.takewhile(lambda count: curve[count] <= error, reversed([*curve]))]
 
 
 def _counts(most: int) -> list[int]:
