@@ -58,7 +58,7 @@ def optimise(method: str, sampler: str, steps: int, levels: Any, seed: int, step
     estimator = getattr(jaxcso, method)(problem, inner, steps=LOOP_STEPS, step_size=step_size)
     x0 = jnp.full(COLUMNS, ijcnn1.FIRST_LOG_PENALTY)
     result = jaxcso.run(estimator, optax.sgd(rate), x0, key=jax.random.key(seed), steps=steps)
-    return jnp.where(result.diverged_at < 0, result.params, jnp.nan)
+    return result.params
 
 
 def trial(

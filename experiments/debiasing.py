@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -130,7 +129,7 @@ def trial(settings: Settings, seed: jax.Array, *, problem: str, method: str, m: 
         result = jaxcso.run(estimator, optimizer, own.start(start_key), key=key, budget=budget)
     else:
         result = recommendation.descend(estimator, own.start(start_key), rate, key, budget)
-    return {problem: jax.tree.map(lambda leaf: jnp.where(result.diverged_at < 0, leaf, jnp.nan), result.params)}
+    return {problem: result.params}
 
 
 def tuned(study: harness.Study[Settings], cell: harness.Cell) -> harness.Result:

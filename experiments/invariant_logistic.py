@@ -91,7 +91,7 @@ def trial(
         return {"x": minimise(sample_average(variance, key, m, count), x0)}
     estimator = getattr(jaxcso, method)(build_problem(variance), inner_samples=m)
     result = jaxcso.run(estimator, optax.sgd(scale / np.sqrt(count)), x0, key=key, steps=count, output="average")
-    return {"x": jnp.where(result.diverged_at < 0, result.params, jnp.nan)}
+    return {"x": result.params}
 
 
 def sample_average(variance: Any, key: jax.Array, m: int, count: int) -> Callable[[jax.Array], jax.Array]:

@@ -162,7 +162,7 @@ def trial(settings: Settings, seed: jax.Array, *, method: str, m: int, budget: i
         jaxcso.project(lambda times: jnp.clip(times, 0, LAST_HOUR)),
     )
     result = jaxcso.run(estimator, optimizer, jnp.asarray(START), key=jax.random.key(seed), steps=steps)
-    return {"times": jnp.where(result.diverged_at < 0, result.params, jnp.nan), "scored_points": settings.scored_points}
+    return {"times": result.params, "scored_points": settings.scored_points}
 
 
 def both_bounds(settings: Settings, times: np.ndarray) -> dict[str, str]:

@@ -138,7 +138,7 @@ def trial(settings: Settings, seed: jax.Array, *, problem: str, method: str, **o
 
     def gap(rate: Any) -> jax.Array:
         result = descend(estimator, task.start, rate, jax.random.key(settings.first_seed + seed), settings.budget)
-        return jnp.where(result.diverged_at < 0, task.gap(result.params), jnp.nan)
+        return task.gap(result.params)
 
     return {"gaps": jax.vmap(gap)(RATES)}
 

@@ -45,8 +45,8 @@ from jaxcso.diagnostics._diagnosis import Diagnosis
 from jaxcso.diagnostics._memory import memory_needed
 from jaxcso.diagnostics._nested import NestedDiagnosis
 from jaxcso.diagnostics._stationarity import moreau_stationarity
-from jaxcso.running._result import Interrupted, Result
 from jaxcso.running._run import run
+from jaxcso.running._state import Interrupted, Result
 from jaxcso.transforms._links import as_loss, as_transform, project
 from jaxcso.transforms._tasks import over_tasks
 

@@ -17,8 +17,8 @@ from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimator
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.cso.methods import _bsgd, _bspiderboost
-from jaxcso.running._result import Result
 from jaxcso.running._run import run
+from jaxcso.running._state import Result
 from jaxcso.transforms._links import project
 
 __all__ = ["Recipe", "bspiderboost", "convex", "strongly_convex", "weakly_convex"]

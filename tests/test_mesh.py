@@ -100,6 +100,10 @@ def test_a_mesh_inside_jit_and_vmap():
     assert_close(solve_all(AUTOMATIC), solve_all(None))
 
 
+def test_a_mesh_inside_jit_splits_the_work_whichever_results_are_kept():
+    assert "all-reduce" in jax.jit(lambda: solve(3, mesh=AUTOMATIC).last_params).lower().compile().as_text()
+
+
 @pytest.mark.slow
 def test_a_users_own_shard_map_is_right_or_refused():
     estimator, keys, rows = SPLIT["outer samples"](2), jax.random.split(KEY, 4), jax.P("devices")
@@ -138,4 +142,4 @@ def test_two_processes_save_and_resume(tmp_path):
             child.kill()
             child.communicate()
     assert_close(ends, [np.append(solve(20).params, solve(20, x0=jnp.arange(4.0)).params)] * 2)
-    assert sorted(path.name for path in (tmp_path / "saves").iterdir()) == ["step_0000000012", "step_0000000020"]
+    assert sorted(path.name for path in (tmp_path / "saves").glob("step_*")) == ["step_0000000012", "step_0000000020"]

@@ -1,7 +1,6 @@
 """One timed run, scored along the way."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -51,6 +50,7 @@ def train(
     stretches = max(recorded)
     watch = Stopwatch()
     run_options["record_every"] = total  # one row; the default spacing grows with the run, and would compile anew
+    run_options["throw"] = False  # a divergence is reported in the table
 
     def record(x: Any, state: Any, step: Any, samples: Any) -> dict[str, float]:
         row = {"step": step, "samples": samples, "wall_seconds": watch.wall_seconds, "cpu_seconds": watch.cpu_seconds}
@@ -60,8 +60,7 @@ def train(
     result: Any = None
     for stretch in range(1, stretches + 1):
         run_options[unit] = total * stretch // stretches
-        with watch, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*(diverge|non-finite)", RuntimeWarning)  # reported in the table
+        with watch:
             result = jax.block_until_ready(jaxcso.run(estimator, optimizer, x0, key=key, resume=result, **run_options))
         if int(result.diverged_at) >= 0:
             break

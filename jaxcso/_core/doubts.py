@@ -24,6 +24,16 @@ class Failed(RuntimeError):
 CAPS = ("inner_capped", "linear_capped")  # fields of `Info`, which `run` counts over all steps
 
 MESSAGES: dict[str, str] = {
+    "diverged": (
+        "The update, or the gradient's squared norm, was not finite. Lower the learning rate, or look for a NaN or a "
+        'growing "gradient_norm" in the result\'s history. A checkpoint folder keeps its saves from before that step.'
+    ),
+    "line_search": (
+        "The line search stalled where the gradient is not zero, so x is not a minimum. Most often the values and the "
+        "gradients disagree: solve the inner problem more exactly, or check the estimator with jaxcso.diagnose."
+    ),
+    "weights": "weights gave a negative or non-finite weight, or none above zero. Return finite ones, zero or more.",
+    "data_ended": "data ended before steps. Repeat the data, as Grain's .repeat() does, or lower steps.",
     "inner_capped": (
         "The inner solve reached its cap on steps before its tolerance, so the gradients are less exact than was asked "
         'for. Raise the inner solver\'s steps, or loosen its tolerance. See result.history["inner_residual"].'

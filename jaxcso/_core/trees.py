@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxcso._core.packing import packed
 from jaxcso._core.partition import Tree, is_traced, split
 
-_MANY_FLAGS = 2**16
+_MANY_TERMS = 2**16
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -157,17 +157,18 @@ def all_finite(tree: Tree) -> jax.Array:
     for finite in map(jnp.isfinite, jax.tree.leaves(tree)):
         kind = jax.typeof(finite)
         by_type[kind] = by_type[kind] & finite if kind in by_type else finite
-    return functools.reduce(jnp.logical_and, map(_all, by_type.values()))
+    return functools.reduce(jnp.logical_and, map(jnp.all, by_type.values()))
 
 
-def _all(flags: jax.Array) -> jax.Array:
-    if flags.size < _MANY_FLAGS:
-        return flags.all()
-    # XLA fuses a reduction of two arrays with what makes them. For one, it would store every flag.
-    every, exception = jax.lax.reduce(
-        (flags, ~flags), (True, False), lambda a, b: (a[0] & b[0], a[1] | b[1]), range(flags.ndim)
+def fused_sum(terms: jax.Array) -> jax.Array:
+    """XLA fuses a reduction of two arrays with what makes them. For one, it would store every term."""
+    if terms.size < _MANY_TERMS:
+        return terms.sum()
+    zero = jnp.zeros((), terms.dtype)
+    total, nan = jax.lax.reduce(
+        (terms, jnp.isnan(terms)), (zero, False), lambda a, b: (a[0] + b[0], a[1] | b[1]), range(terms.ndim)
     )
-    return every & ~exception
+    return jnp.where(nan, jnp.nan, total)
 
 
 def copied(tree: Tree) -> Tree:

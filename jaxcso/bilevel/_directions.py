@@ -59,7 +59,7 @@ class Directions:
             problem,
             step,
             solver=inner,
-            settings=settings | {"central": self.central} | ({"control_variate": True} if self.control_variate else {}),
+            settings=settings | {"central": self.central, "control_variate": self.control_variate},
             guards=[self._suits_x, *guards, _guards.warm_start_keeps_start],
             init_memory=(lambda oracle, x, y: trees.zeros(x)) if self.control_variate else None,
             stateful=self.control_variate,

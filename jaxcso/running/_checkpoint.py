@@ -1,168 +1,248 @@
-"""A folder of saves: which to resume from, which to refuse and which to keep."""
+"""A folder of saves: who may write to it, which save to resume from, which to refuse and which to keep."""
 
+import contextlib
 import dataclasses
+import errno
 import os
 import pathlib
 import re
 import shutil
+import time
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
-from jaxcso._backend import sharding
+import jaxcso
+from jaxcso._backend import processes, sharding
+from jaxcso._core import hardware, trees
+from jaxcso._core.optimizers import take_step
+from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import plain_settings
-from jaxcso.running import _layout, _processes, _storage
-from jaxcso.running._bookmark import Bookmark
-from jaxcso.running._compiling import Compiler
-from jaxcso.running._history import Spacing
-from jaxcso.running._result import Position
+from jaxcso._tracing.fingerprints import agree, fingerprint, sketch
+from jaxcso._tracing.traced import Traced
+from jaxcso.running import _signals
+from jaxcso.running._data import Bookmark
+from jaxcso.running._history import History, Spacing, row_layout
+from jaxcso.running._job import Job
+from jaxcso.running._state import RunState
+
+try:
+    import filelock
+
+    from jaxcso.running import _storage
+except ImportError as error:
+    raise ImportError("checkpoint needs Orbax and filelock. Run: pip install orbax-checkpoint filelock") from error
 
 _KEPT = 2
-_STATED_WHEN_ON = ("stratified", "first_order")  # ends of names, since a wrapping estimator adds a prefix
+_DEFAULT_SAVE_SECONDS = 60
 _SAVE = re.compile(r"step_(\d{10})")
 _UNFINISHED = re.compile(r"unfinished_\d{10}.*")
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on some cluster file systems, where runs must go on
+_DIFFERENT = {
+    "start": "it began at another x0",
+    "problem": "its problem or estimator has other data, numbers or operations",
+    "optimizer": "it has made all its steps with another optimizer, rate or weights",
+}
 
 
 class Checkpoints:
-    def __init__(self, folder: pathlib.Path, compiler: Compiler, key: jax.Array) -> None:
-        self._folder = folder
-        self._compiler = compiler
+    def __init__(self, folder: pathlib.Path, every: int | None, job: Job) -> None:
+        self.folder, self.every, self._job = folder, every, job
+        self._unwritable: str | None = None
         self._passed_over: list[pathlib.Path] = []
-        loop = compiler.loop
+        self._saved_steps, self._saved_at = 0, time.monotonic()
+        self._saved_fingerprints: dict[str, Any] = {}
+        loop = job.compiler.loop
         self._settings = plain_settings(loop.estimator.settings)
         self._identity = {
             "the method": loop.estimator.name,
-            "the key": np.asarray(jax.random.key_data(key)).tolist(),
+            "the key": np.asarray(jax.random.key_data(job.key)).tolist(),
             "output": loop.output,
             "the use of weights": loop.weights is not None,
         }
+        self._fingerprints = _fingerprints(job)
 
-    def latest(self, position: Position, empty_history: dict[str, Any], steps: int) -> Position:
-        """The newest save that every process can restore, or `position` if that is further on."""
-        template = _Contents(position.carry, position.output, empty_history)
-        if (newest := self._newest_sound()) is None:
-            return position
-        path, manifest, arrays = newest
-        self._refuse_another_run(path, manifest, template)
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder and locks it. The system drops the lock when this process dies, and no child inherits it."""
+        with contextlib.ExitStack() as stack:
+            busy, reason = False, None
+            try:
+                if processes.is_first():
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    lock = filelock.FileLock(self.folder / "jaxcso.lock", blocking=False, fallback_to_soft=False)
+                    stack.enter_context(lock)
+            except filelock.Timeout:
+                busy = True
+            except OSError as error:
+                reason = None if error.errno in _NO_LOCKS else str(error)
+            busy, unwritable = processes.votes(busy, reason is not None)[0]
+            if busy:
+                raise ValueError(
+                    f"checkpoint is {self.folder}, which another run is using. Wait for that run to end, or pass "
+                    "another folder."
+                )
+            self._unwritable = (reason or "process 0 has the error") if unwritable else None
+            yield
+
+    def resume(self) -> None:
+        """Puts the job at the newest save that every process can restore, unless it is further on already."""
+        job = self._job
+        self._restore(job.state, job.history)
+        if self._unwritable and self._saved_steps < job.steps:  # a finished run can still be read
+            raise ValueError(
+                f"checkpoint is {self.folder}, which cannot be a folder to write to ({self._unwritable}). "
+                "Pass another path; to go on from its saves, copy them there."
+            )
+
+    def _restore(self, state: RunState, history: History) -> None:
+        job, steps = self._job, self._job.steps
+        models, columns = trees.named_leaves(state), _named_columns(history)
+        if (found := self._newest_sound(models | columns)) is None:
+            return
+        path, manifest, arrays = found
+        saved_columns = {name: arrays.pop(name) for name in list(arrays) if name.startswith("history")}
+        shared = [name for name in manifest["settings"] if name in self._settings]  # a release may add a setting
+        for there, here in [
+            (manifest["identity"], self._identity),
+            ({name: manifest["settings"][name] for name in shared}, {name: self._settings[name] for name in shared}),
+            ({name: trees.layout(array)[""] for name, array in arrays.items()}, trees.layout(state)),
+            tuple({name: row_layout(rows)[""] for name, rows in each.items()} for each in (saved_columns, columns)),
+        ]:
+            if difference := trees.differences(there, here):
+                raise _another_run(path, difference)
         if manifest["steps"] > steps:
             raise ValueError(
                 f"steps is {steps}, and the save {path} has made {manifest['steps']}. "
                 "Pass that many or more, or another checkpoint folder."
             )
-        if manifest["steps"] < position.steps:
-            return position
-        saved = jax.tree.unflatten(jax.tree.structure(template), map(arrays.get, _layout.named_leaves(template)))
-        carry = jax.tree.map(self._placed_like, saved.run, position.carry)
-        chosen = None if carry.output is None else jax.tree.map(self._placed_like, saved.chosen, carry.params)
-        spacing = manifest["spacing"] and Spacing(**manifest["spacing"])
-        injected, bookmark = manifest.get("injected"), Bookmark(**manifest["data"]) if "data" in manifest else None
-        restored = Position(manifest["steps"], carry, chosen, saved.history, spacing, injected, bookmark)
-        return restored.with_injected(position.injected)
+        self._saved_steps, self._saved_fingerprints = manifest["steps"], manifest["fingerprints"]
+        if manifest["steps"] < history.steps:
+            return
+        placed = (each if sharding.sharding_of(each) else job.compiler.place(each) for each in map(arrays.get, models))
+        rows = jax.tree.unflatten(jax.tree.structure(history.rows), map(saved_columns.get, columns))
+        job.state = jax.tree.unflatten(jax.tree.structure(state), placed).at_rates_of(state)
+        job.history = History(manifest["steps"], rows, manifest["spacing"] and Spacing(**manifest["spacing"]))
+        job.bookmark = manifest["data"] and Bookmark(**manifest["data"])
 
-    def save(self, position: Position) -> None:
-        """A failure is a warning, since the run itself is sound."""
-        failure, contents = None, _processes.gathered(_Contents(position.carry, position.output, position.history))
-        if _processes.is_first():
-            try:
-                self._write(position, contents)
-            except Exception as error:  # TensorStore reports even a full disk as a ValueError
-                failure = error
-                self._remove_unfinished()
-        _processes.votes(0)  # no process may end before the save is whole
-        if failure is not None:
-            warnings.warn(
-                f"The save at step {position.steps} failed, and the run goes on; earlier saves in {self._folder} are "
-                f"intact. Free some space, or check the folder. The error was: {failure}",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+    def refuse_another_job(self) -> None:
+        """An unfinished run may go on at a new rate. Programs are compared only if they were traced alike."""
+        saved, own, finished = self._saved_fingerprints, self._fingerprints, self._saved_steps == self._job.steps
+        programs = ["problem", *["optimizer"] * finished] if saved.get("traced_with") == own["traced_with"] else []
+        for name in ["start", *programs]:
+            if name in saved and not agree(saved[name], own[name]):
+                self._unwritable = "it holds another run"
+                raise _another_run(self._path(self._saved_steps), _DIFFERENT[name])
 
-    def _newest_sound(self) -> tuple[pathlib.Path, dict[str, Any], dict[str, Any]] | None:
-        """Process 0 proposes its saves from the newest down, until all processes have restored one."""
-        saves = self._saves()
-        while step := int(_processes.votes(int(saves.pop().name[5:]) if saves else 0)[0, 0]):
-            path, restored, reason = self._path(step), None, "another process cannot read it"
-            try:
-                restored = _storage.read(path)
-            except _storage.DamagedError as error:
-                reason = str(error)
-            if _processes.votes(restored is not None).all():
-                assert restored is not None
-                return path, *restored
-            warnings.warn(f"The save {path} is damaged, and is passed over: {reason}", RuntimeWarning, stacklevel=5)
-            self._passed_over.append(path)
-        return None
+    def is_due(self) -> bool:
+        if self.every is None:
+            return time.monotonic() - self._saved_at > _DEFAULT_SAVE_SECONDS
+        return self._job.history.steps % self.every == 0
 
-    def _placed_like(self, saved: Any, model: jax.Array) -> jax.Array:
-        """A save holds whole arrays, so it opens on any devices."""
-        if (split := sharding.sharding_of(model)) is None:
-            return self._compiler.place(saved)
-        return jax.make_array_from_callback(model.shape, split, lambda part: saved[part])
-
-    def _write(self, position: Position, contents: "_Contents") -> None:
-        """Old saves go only once the new one has been read back."""
+    def save(self) -> str | None:
+        """Saves the steps that are new, if any are. Returns what went wrong, in every process."""
+        history, bookmark = self._job.history, self._job.bookmark
+        if history.steps == self._saved_steps or self._unwritable:
+            return None
+        failure, arrays = None, processes.gathered(trees.named_leaves(self._job.state) | _named_columns(history))
         manifest = {
-            "steps": position.steps,
-            "spacing": position.spacing and dataclasses.asdict(position.spacing),
+            "steps": history.steps,
+            "spacing": history.spacing and dataclasses.asdict(history.spacing),
             "identity": self._identity,
             "settings": self._settings,
-            "layout": _without_rows(contents),
+            "fingerprints": self._fingerprints,
+            "data": bookmark and dataclasses.asdict(bookmark),
         }
-        if position.injected is not None:
-            manifest["injected"] = {name: np.asarray(value).tolist() for name, value in position.injected.items()}
-        if position.bookmark is not None:
-            manifest["data"] = dataclasses.asdict(position.bookmark)
-        unfinished = self._folder / f"unfinished_{position.steps:010d}"
+        if processes.is_first():
+            try:
+                with _signals.held():
+                    self._write(manifest, arrays)
+            except Exception as error:  # TensorStore reports even a full disk as a ValueError
+                failure = str(error)
+                self._remove_unfinished()
+        self._saved_at = time.monotonic()
+        if not processes.votes(failure is not None)[0, 0]:  # no process may end before the save is whole
+            self._saved_steps = history.steps
+            return None
+        return f"The save at step {history.steps:,} in {self.folder} failed: {failure or 'see process 0'}."
+
+    def _write(self, manifest: dict[str, Any], arrays: dict[str, Any]) -> None:
+        """Old saves go only once the new one has been read back. Orbax's own manager does not wait for that."""
+        unfinished = self.folder / f"unfinished_{manifest['steps']:010d}"
         self._remove_unfinished()
-        _storage.write(unfinished, manifest, _layout.named_leaves(contents))
-        _storage.read(unfinished)
+        _storage.write(unfinished, manifest, arrays)
         while self._passed_over:  # set aside, not deleted: a read can also fail for a passing reason
             path = self._passed_over.pop()
             path.rename(path.with_name(f"damaged_{path.name}_{os.urandom(4).hex()}"))
-        unfinished.rename(self._path(position.steps))
-        for path in self._saves()[:-_KEPT]:
+        unfinished.rename(self._path(manifest["steps"]))
+        for path in saves_in(self.folder)[:-_KEPT]:
             shutil.rmtree(path, ignore_errors=True)
 
-    def _refuse_another_run(self, path: pathlib.Path, manifest: dict[str, Any], contents: "_Contents") -> None:
-        # A setting that only one side knows, as after an upgrade, is no difference, unless it is stated only when on.
-        off = {name: False for name in (*manifest["settings"], *self._settings) if name.endswith(_STATED_WHEN_ON)}
-        saved, own = off | manifest["settings"], off | self._settings
-        shared = [name for name in saved if name in own]
-        comparisons = [
-            (manifest["identity"], self._identity),
-            ({name: saved[name] for name in shared}, {name: own[name] for name in shared}),
-            (manifest["layout"], _without_rows(contents)),
-        ]
-        for found, wanted in comparisons:
-            if difference := _layout.differences(found, wanted):
-                raise ValueError(
-                    f"The save {path} comes from another run: {difference}. It was left as it is. "
-                    "Pass the arguments that made it, or another checkpoint folder."
-                )
+    def _newest_sound(self, models: dict[str, Any]) -> tuple[pathlib.Path, dict[str, Any], dict[str, Any]] | None:
+        """Process 0 proposes its saves from the newest down, until all processes have restored one."""
+        saves = saves_in(self.folder)
+        while step := int(processes.votes(int(saves.pop().name[5:]) if saves else 0)[0, 0]):
+            path, restored, reason = self._path(step), None, "another process cannot read it"
+            try:
+                restored = _storage.read(path, models, self._settings)
+            except _storage.DamagedError as error:
+                reason = str(error)
+            if processes.votes(restored is not None).all():
+                assert restored is not None
+                return path, *restored
+            warnings.warn(f"The save {path} is damaged, and is passed over: {reason}", RuntimeWarning, stacklevel=6)
+            self._passed_over.append(path)
+        return None
 
     def _remove_unfinished(self) -> None:
-        for path in self._folder.glob("unfinished_*"):
+        for path in self.folder.glob("unfinished_*"):
             if _UNFINISHED.fullmatch(path.name):
                 shutil.rmtree(path, ignore_errors=True)
 
-    def _saves(self) -> list[pathlib.Path]:
-        return sorted(path for path in self._folder.glob("step_*") if _SAVE.fullmatch(path.name))
-
     def _path(self, steps: int) -> pathlib.Path:
-        return self._folder / f"step_{steps:010d}"
+        return self.folder / f"step_{steps:010d}"
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Contents:
-    run: Any
-    chosen: Any
-    history: dict[str, Any]
+def saves_in(folder: pathlib.Path) -> list[pathlib.Path]:
+    return sorted(path for path in folder.glob("step_*") if _SAVE.fullmatch(path.name))
 
 
-def _without_rows(contents: _Contents) -> dict[str, str]:
-    """The layout, whatever the length of the history."""
-    one_row = jax.tree.map(lambda column: jax.ShapeDtypeStruct(column.shape[1:], column.dtype), contents.history)
-    return _layout.layout(dataclasses.replace(contents, history=one_row))
+def _named_columns(history: History) -> dict[str, Any]:
+    return {"history" + name: column for name, column in trees.named_leaves(history.rows).items()}
+
+
+def _another_run(path: pathlib.Path, difference: str) -> ValueError:
+    return ValueError(
+        f"The save {path} comes from another run: {difference}. It was left as it is. "
+        "Pass the arguments that made it, or another checkpoint folder."
+    )
+
+
+def _fingerprints(job: Job) -> dict[str, Any]:
+    """What tells this job from another that has the same shapes. Nothing is compiled or run for it."""
+    loop, key, start, state = job.compiler.loop, job.key, job.start, job.state
+
+    def estimate(arguments: tuple[Any, ...]) -> Tree:
+        key, (x, skeleton, first), estimator_state = arguments
+        return loop.estimator_of(first).estimate(key, skeleton.fill(x), estimator_state)[1:]
+
+    def update(arguments: tuple[Tree, Any, jax.Array]) -> Tree:
+        x, optimizer_state, t = arguments
+        extras = {"value": jnp.ones(()), "grad": x, "value_fn": lambda x: trees.dot(x, x)}
+        return take_step(loop.optimizer, x, optimizer_state, x, **extras), loop.weights and loop.weights(t)
+
+    optimizer = fingerprint(Traced(update, (start[0], state.optimizer_state, np.int32(0))))
+    return {
+        "start": sketch(start[:2]),
+        "problem": fingerprint(Traced(estimate, (key, start, state.estimator_state))),
+        "optimizer": optimizer + sketch(state.injected),
+        "traced_with": [
+            *(jaxcso.__version__, jax.__version__, optax.__version__, hardware.platform()),
+            *(str(jax.sharding.get_abstract_mesh().shape_tuple), sorted(sharding.axes_of(state))),
+        ],
+    }

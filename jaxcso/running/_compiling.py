@@ -1,6 +1,5 @@
-"""Compiles a loop once for each kind of call."""
+"""Compiles the parts of a loop, and finds them again for a later run."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -19,36 +18,34 @@ from jaxcso._core.partition import Skeleton, Static, Tree, is_traced
 from jaxcso._core.protocol import Estimator
 from jaxcso._tracing.program import Program, on_device
 from jaxcso.running._items import Stack
-from jaxcso.running._loop import Carry, Loop, Span
+from jaxcso.running._state import RunState
+from jaxcso.running._step import Advanced, Chunk, Loop
 
-_PROGRAMS_PER_ESTIMATOR = 16
-
-Programs = collections.OrderedDict[Hashable, Program]
+_MOST_PROGRAMS = 16  # of one estimator: a sweep makes an optimizer for each run, and executables exhaust a process
 
 
 @jax.tree_util.register_static
-class _Settings:
-    """Stands for all of jax's settings, and lives until `jax.clear_caches`."""
+class _Signature:
+    """Stands for the types of some arguments under jax's settings of the moment, until `jax.clear_caches`."""
 
 
 @jax.jit
-def _current_settings() -> _Settings:
-    """`jit` traces this again exactly when it would trace anything again, and so gives a new object."""
-    return _Settings()
+def _signature(arguments: Tree) -> _Signature:
+    """`jit` decides when a function must be traced again, and only then does this give a new object."""
+    return _Signature()
 
 
-class _Cache(weakref.WeakKeyDictionary[_Settings, Programs]):
+class _Programs(dict[Hashable, Program]):
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Cache, ()  # a pickled estimator leaves its programs behind
+        return _Programs, ()  # a pickled estimator leaves its programs behind
 
 
-def programs_of(owner: Estimator | Callable[[Tree], Estimator]) -> Programs:
-    """They are kept on the estimator or its maker, so that it can be freed even if they refer back to it."""
+def programs_of(owner: Estimator | Callable[[Tree], Estimator]) -> _Programs:
+    """They are kept on the estimator or its maker, which as a static argument of `jit` would never be freed."""
     owner = getattr(owner, "__func__", owner)
     if not isinstance(owner, Estimator | types.FunctionType | functools.partial):
-        return Programs()  # a new attribute could break an object of the user's, such as a module
-    cache = vars(owner).setdefault("_programs", _Cache())
-    return cache.setdefault(_current_settings.eval_shape(), Programs())
+        return _Programs()  # a new attribute could break an object of the user's, such as a module
+    return vars(owner).setdefault("_programs", _Programs())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,57 +53,45 @@ class Compiler:
     loop: Loop
     mesh: Mesh | None
 
-    def program(self, label: Hashable, function: Callable[[Tree], Tree], example: Tree) -> Program:
-        """One whose results are on every device. `label` must tell `function` from the estimator's other ones."""
-        return self._cached(label, lambda argument: sharding.replicated(function(argument), self.mesh), example)
-
-    def _cached(self, label: Hashable, function: Callable[[Tree], Tree], example: Tree) -> Program:
-        leaves, structure = jax.tree.flatten(example)
-        # Methods of one class share their attributes, and so do a function and its wrapper.
-        maker = self.loop.make_estimator
-        kinds = tuple((jax.typeof(leaf), sharding.sharding_of(leaf)) for leaf in leaves)
-        identity = (label, weakly(maker), self.mesh, mesh.free_axes(), hardware.platform(), structure, kinds)
-        programs = self._programs
-        if identity in programs:
-            programs.move_to_end(identity)
-            return programs[identity]
-        with mesh.taking(sharding.axes_of(example)):
-            program = Program(function, example, self.mesh)
-        if not is_traced(program.data):  # a traced value must not outlive its transformation
-            programs[identity] = program
-            if len(programs) > _PROGRAMS_PER_ESTIMATOR:
-                programs.popitem(last=False)
-        return program
-
     def starter(self, example: tuple[Tree, Skeleton, Stack | None]) -> Program:
-        def start(arguments: tuple[Tree, Skeleton, Stack | None]) -> Carry:
+        def start(arguments: tuple[Tree, Skeleton, Stack | None]) -> RunState:
             with mesh.taking(mesh.free_axes()):  # or a state might come out split, and pass for a parameter
                 return sharding.sharded_like(self.loop.start(*arguments), example[0])
 
-        return self._cached(("start", self._parts()), start, example)
+        return self.program("start", start, example)
 
     def advancer(
-        self, example: tuple[Carry, Skeleton, jax.Array, Span, Stack | None], rows: int | None, length: int | None
+        self, example: tuple[RunState, Skeleton, jax.Array, Chunk], rows: int | None, length: int | None
     ) -> Program:
-        def advance(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-            carry, chosen, *reports = self.loop.advance(*arguments, rows=rows, length=length)
-            shardings = sharding.shardings_like((carry, chosen), (example[0], example[0].params))
+        def advance(arguments: tuple[Any, ...]) -> Advanced:
+            state, *others = arguments
+            # Inside `jit` the ambient mesh is abstract. This names its devices, whichever results the user keeps.
+            state = dataclasses.replace(state, diverged_at=sharding.replicated(state.diverged_at, self.mesh))
+            state, *reports = self.loop.advance(state, *others, rows=rows, length=length)
             # Traced parameters may be sharded without saying so.
             rest = None if self.mesh is None or is_traced(example) else NamedSharding(self.mesh, PartitionSpec())
-            return *sharding.constrained((carry, chosen), shardings, rest), *sharding.replicated(reports, self.mesh)
+            state = sharding.constrained(state, sharding.shardings_like(state, example[0]), rest)
+            return Advanced(state, *sharding.replicated(reports, self.mesh))
 
-        return self._cached(("advance", self._parts(), self.loop.longest_block, rows, length), advance, example)
+        return self.program(("advance", self.loop.longest_block, rows, length), advance, example)
+
+    def program(self, label: Hashable, function: Callable[[Tree], Tree], example: Tree) -> Program:
+        """`label` must tell `function` from the loop's other ones."""
+        loop, programs = self.loop, programs_of(self.loop.make_estimator or self.loop.estimator)
+        # The maker is among them since methods of one class share their attributes, as a function and its wrapper do.
+        functions = loop.make_estimator, loop.optimizer.init, loop.optimizer.update, loop.weights, loop.evaluate
+        devices = self.mesh, mesh.free_axes(), hardware.platform(), *map(sharding.sharding_of, jax.tree.leaves(example))
+        key = label, loop.output, *map(_weakly, functions), *devices, _signature.eval_shape(example)
+        with mesh.taking(sharding.axes_of(example)):
+            program = programs.pop(key, None) or Program(function, example, self.mesh)
+        if not is_traced(program.data):  # a traced value must not outlive its transformation
+            programs[key] = program
+        for oldest in list(programs)[:-_MOST_PROGRAMS]:
+            programs.pop(oldest, None)
+        return program
 
     def place(self, tree: Tree) -> Tree:
         return sharding.on_automatic_axes(jax.tree.map(lambda leaf: on_device(leaf, self.mesh), tree))
-
-    @functools.cached_property
-    def _programs(self) -> Programs:
-        return programs_of(self.loop.make_estimator or self.loop.estimator)
-
-    def _parts(self) -> Hashable:
-        loop = self.loop
-        return *map(weakly, (loop.optimizer.init, loop.optimizer.update, loop.weights, loop.evaluate)), loop.output
 
 
 @contextlib.contextmanager
@@ -120,8 +105,8 @@ def using_mesh(given: Mesh | None, x: Tree) -> Iterator[Mesh | None]:
         yield chosen if isinstance(chosen, Mesh) and not sharding.is_explicit(chosen) else None
 
 
-def weakly(function: Any) -> Hashable:
-    """A function as a cache key, which does not keep alive the traced values that it may close over."""
+def _weakly(function: Any) -> Hashable:
+    """A function as a key, which does not keep alive the traced values that it may close over."""
     try:
         reference = weakref.WeakMethod(function) if inspect.ismethod(function) else weakref.ref(function)
         hash(reference)

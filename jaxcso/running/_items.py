@@ -60,10 +60,15 @@ class Stacker:
         return stack
 
     def write(self, stack: Stack, index: int, item: Tree) -> None:
-        for column, leaf in zip(stack.columns, self.checked(item), strict=True):
+        for name, column, leaf in zip(self._names, stack.columns, self._checked(item), strict=True):
             column[index] = leaf
+            if leaf.itemsize > column.itemsize and leaf.dtype.kind in "iu" and (column[index] != leaf).any():
+                raise OverflowError(
+                    f"data gave {name} an integer that does not fit {column.dtype}, which JAX computes in. Subtract an "
+                    'offset in the loader, or call jax.config.update("jax_enable_x64", True).'
+                )
 
-    def checked(self, item: Tree) -> list[np.ndarray]:
+    def _checked(self, item: Tree) -> list[np.ndarray]:
         """The item's leaves. This runs at every step, and for a tiny model it costs as much as the step."""
         structure: Any
         leaves, structure = jax.tree_util.tree_flatten(item)

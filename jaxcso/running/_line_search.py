@@ -24,7 +24,11 @@ from jaxcso._core.protocol import Estimate, Estimator, Info, merge_extras
 _ROUNDING = 8  # a smaller change is no evidence of progress
 _DRIFT = 64  # a larger change, between two estimates at one point, shows that a warm start is still converging
 
-_MEMORIES = (optax.ScaleByLBFGSState, *LINE_SEARCHES)
+# A search that has stalled is stuck if its gradient still points to a gain of these shares.
+_OF_THE_VALUE, _OF_THE_GAIN, _OF_X = 1e-4, 1e-3, 1e-3
+
+_LEAST_FIRST_STEP = 0.01
+_MEMORIES = (optax.ScaleByLBFGSState, optax.TraceState, optax.ScaleByAdamState, *LINE_SEARCHES)
 _STALLS_TO_SETTLE = 2
 _MOST_STALLS = 16  # whatever the drift
 
@@ -40,14 +44,24 @@ class Search:
     outdated: jax.Array  # whether to estimate again even at this point
     stalls: jax.Array  # since the last progress
     settled: jax.Array
+    first_value: jax.Array  # NaN before the first step
+    unit: jax.Array  # what the optimizer's values and gradients are divided by; 0 before the first step
+    stuck: jax.Array  # whether it has settled short of a minimum
 
     @classmethod
     def start(cls, x: Tree, info_shapes: Info) -> "Search":
         # A stall clears the optimizer's memory, and the first step has none to clear.
-        return cls(x, trees.zeros(x), trees.zeros(info_shapes), jnp.array(True), jnp.int32(1), jnp.array(False))
+        info, no = trees.zeros(info_shapes), jnp.array(False)
+        unknown, unit = jnp.full_like(info.value, jnp.nan), jnp.zeros_like(info.value)
+        return cls(x, trees.zeros(x), info, ~no, jnp.int32(1), no, unknown, unit, no)
 
 
-def check_can_search(estimator: Estimator, optimizer_state: Any) -> None:
+def check_can_search(estimator: Estimator, optimizer_state: Any, *, has_data: bool) -> None:
+    if has_data:
+        raise ValueError(
+            "optimizer has a line search, which needs the same objective at every step, and data changes it. "
+            "Pass an optimizer such as optax.adam, or close over one fixed batch and leave data out."
+        )
     if not estimator.deterministic:
         raise ValueError(
             f"optimizer has a line search, which needs a deterministic objective, and {estimator!r} does not give one. "
@@ -70,8 +84,8 @@ def search_step(
     search: Search,
     *,
     stateful: bool,
-) -> tuple[Tree, Any, Any, Search, Info]:
-    """The new x, estimator state, optimizer state and search, and the info at the old x."""
+) -> tuple[Estimate, Tree, Any, Search]:
+    """The estimate at the old x with the estimator's new state; and the new x, optimizer state and search."""
     estimate = jax.jit(estimate)  # traced and lowered once for its four uses
     ulp = max(trees.epsilon(x), trees.epsilon(search.info.value))
 
@@ -83,13 +97,19 @@ def search_step(
     drifted = elsewhere | (jnp.abs(value - search.info.value) > _DRIFT * ulp * jnp.abs(value))
     settled = (search.stalls >= jnp.where(drifted, _MOST_STALLS, _STALLS_TO_SETTLE)) | (search.settled & ~again)
 
+    # L-BFGS begins with a step as long as the gradient, and finds no way out of one that is lost in rounding.
+    is_lbfgs = contains(optimizer_state, (optax.ScaleByLBFGSState,))
+    first_unit = jnp.minimum(trees.norm(gradient) / _LEAST_FIRST_STEP, 1).astype(value.dtype) if is_lbfgs else 1
+    unit = trees.nonzero(jnp.where(search.unit > 0, search.unit, first_unit))
+
     def step_with(value_and_gradient: Callable[[Tree], tuple[jax.Array, Tree]]) -> tuple[Tree, Any]:
         def value_fn(point: Tree) -> jax.Array:
             point = trees.cast_like(point, x)  # optax may have promoted it
-            there, slope = value_and_gradient(lax.stop_gradient(point))
+            there, slope = trees.divide(value_and_gradient(lax.stop_gradient(point)), unit)
             return trees.with_gradient(jnp.where(trees.all_finite(slope), there, jnp.nan), point, slope)
 
-        return take_step(optimizer, gradient, optimizer_state, x, value=value, grad=gradient, value_fn=value_fn)
+        here, slope = trees.divide((value, gradient), unit)
+        return take_step(optimizer, slope, optimizer_state, x, value=here, grad=slope, value_fn=value_fn)
 
     # Any search accepts a point that is infinitely low and flat.
     trial, state_if_accepted = step_with(lambda point: (jnp.full_like(value, -jnp.inf), trees.zeros(point)))
@@ -97,7 +117,17 @@ def search_step(
     scaled = search.stalls == 0
     trying = sound & ~settled & trees.all_finite(trial) & (trees.largest(gradient) > 0)
     tried = trying & ~_coincide(trial, x)
-    trial_gradient, trial_state, trial_info = _if(tried, lambda: estimate(trial, state), (gradient, state, info))
+    # A search that has just settled makes no trial, and spends that estimate on a look further down the gradient.
+    first_value = jnp.where(jnp.isnan(search.first_value), value, search.first_value)
+    ahead, is_near = _further_down(x, gradient, value, first_value - value, _DRIFT * ulp)
+    looked = settled & ~search.settled & sound & is_near
+    point = optax.tree.where(looked, ahead, trial)
+    trial_gradient, trial_state, trial_info = _if(
+        tried | looked, lambda: estimate(point, state), (gradient, state, info)
+    )
+    direction = trees.divide(gradient, trees.nonzero(trees.norm(gradient)))
+    slope_left = trees.dot(trial_gradient, direction) / trees.nonzero(trees.norm(gradient))
+    stuck = settled & (search.stuck | (looked & (slope_left > 0.5) & (slope_left < 2)))
 
     def recall_or_estimate(point: Tree) -> tuple[jax.Array, Tree]:
         def anew() -> tuple[jax.Array, Tree]:
@@ -110,14 +140,17 @@ def search_step(
     promised = jnp.abs(trees.dot(gradient, optax.tree.sub(trial, x)))
     searching = trying & ~(scaled & (~tried | (promised <= rounding)))
     unsearched = map_nodes(
-        functools.partial(_found, trial_info.value, trial_gradient), LINE_SEARCHES, state_if_accepted
+        functools.partial(_found, *trees.divide((trial_info.value, trial_gradient), unit)),
+        LINE_SEARCHES,
+        state_if_accepted,
     )
     moved, new_optimizer_state = _if(searching, lambda: step_with(recall_or_estimate), (trial, unsearched))
     found = nodes(new_optimizer_state, LINE_SEARCHES)[-1]
+    found_value = unit * found.value
 
     took_trial = tried & _coincide(moved, trial)
-    flatter = took_trial & (found.value <= value + rounding) & (trees.norm(trial_gradient) < trees.norm(gradient))
-    better = (found.value < value - rounding) | flatter
+    flatter = took_trial & (found_value <= value + rounding) & (trees.norm(trial_gradient) < trees.norm(gradient))
+    better = (found_value < value - rounding) | flatter
     progress = trying & better & trees.all_finite(moved) & ~_coincide(moved, x)
     # After a failed search, the steepest descent gets one try. A step lost in rounding needs none.
     stalls = jnp.where(progress, 0, search.stalls + jnp.where(searching, 1, _STALLS_TO_SETTLE))
@@ -129,15 +162,29 @@ def search_step(
     )
     outdated = ~progress & ~settled & sound & stateful
     stalls = jnp.where(settled | ~sound, search.stalls, stalls)
-    search = Search(reached[0], reached[1], reached[2], outdated, stalls, settled)
+    search = Search(reached[0], reached[1], reached[2], outdated, stalls, settled, first_value, unit, stuck)
     moved, optimizer_state = optax.tree.where(progress, (moved, new_optimizer_state), (x, kept))
     moved = jax.tree.map(lambda leaf: jnp.where(sound, leaf, jnp.nan), moved)  # which `run` reports as a divergence
 
     further = jnp.where(searching, found.info.num_linesearch_steps - 1, 0)
-    estimates = (again.astype(int) + tried.astype(int) + further).astype(float)
+    estimates = (again.astype(int) + (tried | looked).astype(int) + further).astype(float)
     extras = merge_extras({"estimates": estimates}, _as_dict(info.extras))
     info = dataclasses.replace(info, samples=estimates * jnp.asarray(info.samples, float), extras=extras)
-    return moved, state, optimizer_state, search, info
+    return (gradient, state, info), moved, optimizer_state, search
+
+
+@trees.mixes_dtypes
+def _further_down(
+    x: Tree, gradient: Tree, value: jax.Array, gain: jax.Array, rounding: float
+) -> tuple[Tree, jax.Array]:
+    """The point at which the gradient promises a gain that matters, and whether it is near enough to try.
+
+    Past a minimum, smooth or at a kink, the slope has turned by then. If it has not, the search has stopped short.
+    """
+    promise = (_OF_THE_VALUE + rounding) * jnp.abs(value) + _OF_THE_GAIN * jnp.abs(gain)
+    slope, size = trees.norm(gradient), trees.norm(x)
+    distance = jnp.maximum(promise / slope, (_OF_X + rounding) * size)
+    return trees.add_scaled(x, -distance, trees.divide(gradient, slope)), distance <= jnp.maximum(size, 1)
 
 
 def _found(value: jax.Array, gradient: Tree, state: Any) -> Any:

@@ -1,34 +1,40 @@
-"""`run`: an estimator and an optimizer, from start to finish."""
+"""`run`: an estimator and an optimizer, from start to finish.
+
+A run is a `RunState` and a `History`. `Loop.step` is one step of it, and `_in_chunks` is all that the host does between
+compiled chunks of steps: data, failures, callbacks, saves and signals.
+"""
 
 import contextlib
-import dataclasses
 import os
+import time
+import warnings
 from collections.abc import Callable, Iterable, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from jaxcso._backend import sharding
-from jaxcso._core import checks, trees
-from jaxcso._core.optimizers import check_optimizer
-from jaxcso._core.partition import Skeleton, Tree, is_traced, split, split_parameters
-from jaxcso._core.protocol import Estimator, check_estimator, example_estimator
-from jaxcso.running import _layout, _overflow
-from jaxcso.running._budget import steps_within
-from jaxcso.running._callback import Callback
-from jaxcso.running._chunks import Between, run_in_chunks
+from jaxcso._backend import processes
+from jaxcso._core import checks, doubts
+from jaxcso._core.partition import Tree, is_array, split_parameters
+from jaxcso._core.protocol import Estimator, example_estimator
+from jaxcso.running import _arguments, _review, _signals
 from jaxcso.running._compiling import Compiler, using_mesh
-from jaxcso.running._folder import local_folder
-from jaxcso.running._history import Spacing, capacity, check_can_extend, first_rows, joined_rows
-from jaxcso.running._injected import injected
-from jaxcso.running._items import Stack
-from jaxcso.running._loop import LONGEST_BLOCK, Carry, Loop, Span, most_cells
-from jaxcso.running._outputs import OUTPUTS
-from jaxcso.running._reader import Reader
-from jaxcso.running._result import Position, Result
-from jaxcso.running._verdict import Verdict
+from jaxcso.running._data import Reader
+from jaxcso.running._history import Spacing
+from jaxcso.running._job import Job
+from jaxcso.running._state import Result, with_result
+from jaxcso.running._step import LONGEST_BLOCK, Loop
+
+if TYPE_CHECKING:
+    from jaxcso.running._checkpoint import Checkpoints
+
+Callback = Callable[[dict[str, Any], Result], Any]
+
+_CHUNK_SECONDS = 0.3
+_MOST_GROWTH = 8  # of a chunk over the one before, since steps can get dearer
 
 
 def run(
@@ -50,17 +56,14 @@ def run(
     mesh: Mesh | None = None,
     data: Iterable[Tree] | None = None,
     callback: Callback | None = None,
+    throw: bool = True,
 ) -> Result:
-    """Minimises with an estimator and an optax optimizer, in one compiled loop.
+    """Minimises with an estimator and an optax optimizer, in a compiled loop.
 
     Step t = 0, 1, ... uses ``jax.random.fold_in(key, t)``, so the result does not depend on recording, progress,
     callbacks, checkpoints or devices, beyond rounding. Without ``progress``, ``checkpoint``, ``data`` and ``callback``
     it is pure, and works inside ``jit`` and ``vmap``. Outside ``jit``, a second call with the same estimator and
     optimizer compiles nothing, whatever its ``steps``. ``x0`` and ``resume`` stay valid.
-
-    If an update is not finite, the parameters and the output freeze at their last finite values, and
-    ``result.diverged_at`` is that step. Outside ``jit`` and ``vmap``, a warning says so. The same goes for
-    ``result.doubts``, the reasons found to distrust the gradients, of which ``progress`` also warns during the run.
 
     Args:
         estimator: The gradient estimator. With ``data``, a function ``make_estimator(item) -> Estimator``, which is
@@ -84,18 +87,22 @@ def run(
         mesh: Devices over which to split outer samples, directions, tasks and batches, along the axes that shard no
             parameter. By default, the mesh that shards ``x0``, if any.
         data: An iterable of pytrees of arrays, of fixed shapes. Step t gets item t, in a resumed run too: an iterator
-            with ``get_state`` and ``set_state`` is restored, and any other is read past the items used. If it ends
-            early, so does the run, with a warning.
+            with ``get_state`` and ``set_state`` is restored, and any other is read past the items used.
         callback: ``callback(row, result)``, called on the host after each row of the history. ``row`` is a dict of
             Python numbers and NumPy arrays, and ``result`` is the run so far. Returning True stops the run there.
+        throw: Whether a run that fails raises. If not, and always inside ``jit`` or ``vmap``, it returns NaN
+            ``params``, the last finite ``last_params``, and ``doubts`` that name the cause.
 
     Returns:
         A :class:`Result`. Its history has ``step`` (the steps made), ``samples`` (their draws), the ``value``,
-        residuals and extras of the row's last step, and what ``evaluate`` returns.
+        ``gradient_norm``, residuals and extras of the row's last step, and what ``evaluate`` returns.
 
     Raises:
-        Interrupted: On Ctrl-C with ``progress``, ``checkpoint``, ``data`` or ``callback``. Its ``result`` holds the
-            work done so far. An exception from ``data`` or ``callback`` keeps its type, and gains such a ``result``.
+        Failed: If an estimate fails; an update or the gradient's squared norm is not finite; a line search stalls
+            short of a minimum; ``data`` ends early; ``weights`` are negative or all zero; or the last save cannot be
+            written. Its ``result`` holds the work done so far.
+        Interrupted: On Ctrl-C, with such a ``result``. An exception from ``data``, ``callback`` or a call to the host
+            gains one too.
 
     Example:
         >>> estimator = jaxcso.bsgd(nested_problem, inner_samples=20)
@@ -103,129 +110,147 @@ def run(
         >>> int(result.history["step"][-1]), int(result.history["samples"][-1])
         (2000, 42000)
     """
-    _check_parts(estimator, optimizer, output, weights, evaluate, data)
+    _arguments.check_parts(estimator, optimizer, output, weights, evaluate, data)
     checks.function("callback", callback, "row", "result", optional=True)
+    checks.instance("resume", resume, Result | None, "the result of an earlier run")
+    checks.instance("mesh", mesh, Mesh | None, 'a mesh, such as jax.make_mesh((jax.device_count(),), ("devices",))')
+    checks.instance("throw", throw, bool, "True or False")
     if steps is None and budget is None and isinstance(data, Sized):
         steps = checks.count("len(data), the default for steps,", len(data))
     if (steps is None) == (budget is None):
         raise TypeError(f"run got steps={steps} and budget={budget}. Pass exactly one of them.")
     record_every = checks.optional_count("record_every", record_every)
-    checkpoint_every = checks.optional_count("checkpoint_every", checkpoint_every)
-    folder = local_folder(checkpoint)
-    if checkpoint is None and checkpoint_every is not None:
-        raise ValueError(f"checkpoint_every is {checkpoint_every}, but checkpoint is None. Pass a folder to save to.")
-    checks.instance("resume", resume, Result | None, "the result of an earlier run")
-    checks.instance("mesh", mesh, Mesh | None, 'a mesh, such as jax.make_mesh((jax.device_count(),), ("devices",))')
+    folder, checkpoint_every = _arguments.checked_checkpoint(checkpoint, checkpoint_every)
+    if folder is not None:
+        from jaxcso.running import _checkpoint  # it needs the extra
 
-    # A transfer guard is for transfers made by mistake. Those of the arguments and the history are meant.
-    with jax.transfer_guard("allow"), contextlib.nullcontext() if data is None else Reader(data) as reader:
-        first = None if reader is None else reader.first
-        if isinstance(estimator, Estimator):
-            example, maker = estimator, None
-        else:
-            example, maker = example_estimator(estimator, lambda items: items.item(0), first), estimator
-        steps = checks.count("steps", steps) if budget is None else steps_within(example, budget)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.transfer_guard("allow"))  # the transfers of the arguments and the history are meant
+        key, (x, skeleton) = checks.key(key), split_parameters(x0, "x0")
+        reader, maker = None, None
+        if data is not None and not isinstance(estimator, Estimator):
+            resuming = resume is not None or (folder is not None and bool(_checkpoint.saves_in(folder)))
+            reader, maker = stack.enter_context(Reader.of(data, resuming=resuming)), estimator
+            estimator = example_estimator(maker, lambda items: items.item(0), reader.first)
+        assert isinstance(estimator, Estimator)
+        steps = checks.count("steps", steps) if budget is None else _arguments.steps_within(estimator, budget)
         spacing = Spacing.choose(record_every, steps)
         # A callback ends a chunk at every row, and draws made further ahead would be thrown away.
         longest_block = LONGEST_BLOCK if callback is None else min(LONGEST_BLOCK, spacing.every)
-        loop = Loop(example, optimizer, output, weights, evaluate, maker, longest_block)
-        key, (x, given_skeleton) = checks.key(key), split_parameters(x0, "x0")
-        _overflow.try_batch_schedule(example, steps)
-        with using_mesh(mesh, x) as mesh:
-            compiler = Compiler(loop, mesh)
-            _overflow.try_weights(compiler, steps)
-            key, x, skeleton = compiler.place((key, x, given_skeleton))
-            verdict = Verdict(compiler, key, x, skeleton, reader)
-            start = (x, skeleton, compiler.place(first))
-            position = (
-                _started(compiler, start, spacing) if resume is None else _resumed(compiler, resume, start, steps)
+        loop = Loop(estimator, maker, optimizer, output, weights, evaluate, longest_block)
+        compiler = Compiler(loop, stack.enter_context(using_mesh(mesh, x)))
+        _arguments.try_schedules(compiler, steps)
+        job = Job(compiler, key, x, skeleton, steps, spacing, reader, resume, stops_at_rows=callback is not None)
+
+        found: dict[str, str] = {}  # the failures that the host finds, with their messages
+        if not job.is_traced:
+            saves = None if folder is None else _checkpoint.Checkpoints(folder, checkpoint_every, job)
+            found = _in_chunks(job, saves, callback, progress)
+        elif progress or any(option is not None for option in (folder, data, callback)):
+            raise ValueError(
+                "data, callback, progress and checkpoint act between compiled chunks, and this run is inside jit or "
+                "vmap. Leave them out here, or call run outside."
             )
-            if progress or any(option is not None for option in (folder, reader, callback)):
-                between = Between(progress, folder, checkpoint_every, verdict, reader, callback, given_skeleton)
-                position = run_in_chunks(compiler, position, skeleton, key, steps, spacing, between)
-            elif position.steps < steps:
-                position = _run_at_once(compiler, position, skeleton, key, steps, spacing)
-            doubts = verdict.at_end(position)
-        return position.as_result(given_skeleton, doubts)  # placing it would narrow a 64-bit integer
-
-
-def _check_parts(estimator: Any, optimizer: Any, output: str, weights: Any, evaluate: Any, data: Any) -> None:
-    if data is None and callable(estimator) and not isinstance(estimator, Estimator):
-        raise TypeError(
-            "estimator is a function, and data is None. Pass an Estimator, such as "
-            "jaxcso.bsgd(problem, inner_samples=10), or the data whose items the function takes."
+        elif job.history.steps < steps:
+            job.advance(steps)
+        reviewed = _review.reviewed(job)
+        result = job.result(found)
+        causes = doubts.raised(result.doubts)
+        if causes and not throw:
+            result = job.result(found, failed=True)
+    if causes and throw:
+        step = int(result.diverged_at)
+        where = f"The run failed at step {step:,}." if step >= 0 else f"The run failed after {result.steps:,} steps."
+        raise doubts.Failed(
+            " ".join([where, *(found.get(name) or doubts.message(name) for name in causes)]), result, causes
         )
-    if data is None:
-        check_estimator("estimator", estimator)
-    elif isinstance(estimator, Estimator):
-        raise TypeError(
-            f"data was given with the estimator {estimator!r}, which cannot see its items. "
-            "Pass a function make_estimator(item) that builds the problem on an item and returns its estimator."
-        )
-    else:
-        checks.function("make_estimator", estimator, "item")
-    check_optimizer("optimizer", optimizer)
-    checks.choice("output", output, OUTPUTS)
-    checks.function("weights", weights, "count", optional=True)
-    checks.function("evaluate", evaluate, "x", "estimator_state", optional=True)
-    if weights is not None and output == "last":
-        raise ValueError('weights were given with output="last", which ignores them. Pass "average" or "random".')
+    result.doubts.update(reviewed)
+    return result
 
 
-def _started(compiler: Compiler, arguments: tuple[Tree, Skeleton, Stack | None], spacing: Spacing | None) -> Position:
-    # Only now does a y that inner_init has sharded show its sharding, for v and the inner optimizer's state to follow.
-    carry = sharding.sharded_like(compiler.starter(arguments)(arguments), arguments[0])
-    return Position(0, carry, None, None, spacing, trees.copied(injected(carry.optimizer_state)))
+def _in_chunks(job: Job, saves: "Checkpoints | None", callback: Callback | None, progress: bool) -> dict[str, str]:
+    """Makes the steps, and returns the failures that are the host's to find. However it stops, the work is kept."""
+    with contextlib.ExitStack() as stack:
+        # Entered first, so that a SIGTERM ends the process only after the folder is released.
+        request = stack.enter_context(_signals.deferred(sigterm=saves is not None))
+        if saves is not None:
+            stack.enter_context(saves.claimed())
+            saves.resume()
+        error, found = None, {}
+        try:
+            if saves is not None:
+                saves.refuse_another_job()
+            if job.reader is not None:
+                job.reader.seek(job.history.steps, job.bookmark, request, is_finished=job.history.steps == job.steps)
+            with _progress_bar(progress, job) as bar:
+                found = _make_steps(job, saves, callback, request, bar)
+        except BaseException as caught:  # from a signal, the data, the callback or a call to the host
+            error = caught
+        if job.is_lost:
+            raise error or RuntimeError("The run's state was deleted.")
+        # A failed state must not push out the saves that a gentler optimizer could go on from.
+        if saves is not None and not job.has_failed and (trouble := saves.save()):
+            found["not_saved"] = f"{trouble} Free some space, or pass this result as resume= with another checkpoint."
+            if error is not None or request.number:
+                warnings.warn(found["not_saved"], RuntimeWarning, stacklevel=3)
+        if error is not None or request.number:
+            raise with_result(error or KeyboardInterrupt(), job.result())
+    return found
 
 
-def _resumed(
-    compiler: Compiler, result: Result, arguments: tuple[Tree, Skeleton, Stack | None], steps: int
-) -> Position:
-    if steps < result.steps:
-        raise ValueError(f"steps is {steps}, and resume has made {result.steps}. Pass the number of steps in all.")
-    start = compiler.starter(arguments)
-    position = Position.of_result(result, split(result.last_params)[1])
-    found = dataclasses.replace(position.carry, capped=None)  # the history's columns are compared in its place
-    if difference := _layout.differences(_layout.layout(found), _layout.layout(start.shapes)):
-        raise ValueError(
-            f"resume comes from another kind of run: {difference}. "
-            "Pass the estimator, optimizer and output that made it, or start afresh from its last_params."
-        )
-    is_split = compiler.mesh is not None or sharding.shardings_in((arguments[0], found))
-    if is_split and not is_traced((arguments, found)):
-        position = _moved(position, sharding.placements(_started(compiler, arguments, None).carry))
-    # The steps will reuse the carry's memory, and the result that it came from must stay valid.
-    position = dataclasses.replace(position, carry=trees.copied(compiler.place(position.carry)))
-    if injected(start.shapes.optimizer_state) is None:
-        return position
-    return position.with_injected(injected(start(arguments).optimizer_state))
+def _make_steps(
+    job: Job, saves: "Checkpoints | None", callback: Callback | None, request: _signals.Request, bar: Any
+) -> dict[str, str]:
+    """Each turn is one compiled chunk of about a third of a second. All processes leave at the same one."""
+    reader, save_every = job.reader, None if saves is None else saves.every
+    length, stopping = 1, job.has_failed
+    while job.history.steps < job.steps and not stopping:
+        began, start, items = time.monotonic(), job.history.steps, None
+        stop = job.chunk_end(start, length, save_every)
+        if reader is not None:
+            items, count = reader.upcoming(stop - start, request)
+            if (stop := start + count) == start and reader.has_ended():
+                if reader.failure is not None:
+                    raise reader.failure
+                return {"data_ended": doubts.message("data_ended")}
+        if stop > start:
+            value = job.advance(stop, items)
+        if reader is not None and stop < job.steps:  # the chunk is still being computed, so the loader needs no thread
+            reader.read_ahead(job.chunk_end(stop, length, save_every) - stop, request)
+        failed = job.has_failed  # this waits for the chunk
+        pace = (stop - start) / max(time.monotonic() - began, 1e-6)
+
+        if bar is not None and stop > start:
+            bar.set_postfix(value=f"{np.mean(np.asarray(value)):.4g}", refresh=False)
+            bar.update(stop - start)
+        error, stopping = None, failed
+        if callback is not None and not failed and job.spacing.rows(start, stop, final=stop == job.steps):
+            try:
+                stopping = _asks_to_stop(callback, job.result(on_host=True))
+            except BaseException as caught:
+                error, stopping = caught, True
+        length = max(1, min(int(pace * _CHUNK_SECONDS), _MOST_GROWTH * length, 2**30))
+        votes = processes.votes(-length, stopping, request.number, saves is not None and saves.is_due()).max(axis=0)
+        length, request.number = -int(votes[0]), max(request.number, int(votes[2]))
+        stopping = bool(votes[1] or votes[2])
+        if error is not None:
+            raise error
+        if saves is not None and votes[3] and not stopping and stop < job.steps and (trouble := saves.save()):
+            warnings.warn(f"{trouble} The run goes on, and earlier saves are intact.", RuntimeWarning, stacklevel=4)
+    return {}
 
 
-def _moved(position: Position, places: Carry) -> Position:
-    """On the devices of a run from x0, which need not be those that made it."""
-    capped = jax.device_put(position.carry.capped, places.diverged_at)
-    carry = jax.device_put(dataclasses.replace(position.carry, capped=None), places)
-    return dataclasses.replace(
-        position,
-        carry=dataclasses.replace(carry, capped=capped),
-        chosen=jax.device_put(position.chosen, places.params),
-        injected=jax.device_put(position.injected, places.diverged_at),
-    )
+def _asks_to_stop(callback: Callback, result: Result) -> bool:
+    row = jax.tree.map(lambda column: column[-1].item() if column.ndim == 1 else column[-1].copy(), result.history)
+    answer = callback(row, result)
+    # Only a boolean counts: `lambda row, result: file.write(...)` returns a number, and means nothing by it.
+    return answer is True or (is_array(answer) and answer.dtype == np.bool_ and answer.size == 1 and bool(answer))
 
 
-def _run_at_once(
-    compiler: Compiler, position: Position, skeleton: Skeleton, key: jax.Array, steps: int, spacing: Spacing
-) -> Position:
-    """Outside `jit` one program serves any number of steps, and is called again each time that its buffer is full."""
-    start, carry, pieces = position.steps, position.carry, []
-    while start < steps:
-        length = steps - start if is_traced((carry, key)) else None
-        example = (carry, skeleton, key, Span.of(0, 0, spacing.every, True), None)
-        advance = compiler.advancer(example, length and most_cells(length, spacing.every), length)
-        check_can_extend(position.history, advance.shapes[2], spacing.rows(position.steps, steps, final=True))
-        stop = min(steps, (start // spacing.every + capacity(advance.shapes[2])) * spacing.every)
-        span = Span.of(start, stop, spacing.every, stop == steps)
-        carry, chosen, buffer, _ = advance.consuming((carry, skeleton, key, span, None))
-        pieces.append(first_rows(buffer, spacing.rows(start, stop, final=stop == steps)))
-        start = stop
-    return position.advanced(steps, carry, chosen, joined_rows(pieces), spacing, final=True)
+def _progress_bar(wanted: bool, job: Job) -> contextlib.AbstractContextManager[Any]:
+    if not wanted or not processes.is_first() or job.history.steps == job.steps:
+        return contextlib.nullcontext()
+    from tqdm.auto import tqdm  # importing it looks for a notebook
+
+    large = job.steps >= 10_000
+    return tqdm(total=job.steps, initial=job.history.steps, unit="step", unit_scale=large, dynamic_ncols=True)

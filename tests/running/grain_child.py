@@ -14,8 +14,8 @@ import jaxcso
 ROWS = np.random.default_rng(0).normal(size=(50, 2, 3)).astype(np.float32)
 
 
-def loader(transform=lambda batch: batch):
-    batches = grain.MapDataset.source(ROWS).shuffle(seed=1).repeat().batch(4).map(transform)
+def loader(transform=lambda batch: batch, seed=1):
+    batches = grain.MapDataset.source(ROWS).shuffle(seed=seed).repeat().batch(4).map(transform)
     return batches.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
 
 

@@ -53,7 +53,7 @@ def test_the_steps_need_at_most_one_copy_beyond_their_carry(progress, monkeypatc
     def measured(program, argument):
         use = program.jitted_to_consume.lower(program.data, *argument).compile().memory_analysis()
         result = consuming(program, argument)
-        assert argument[0].params.is_deleted()
+        assert argument[0].last_params.is_deleted()
         used.append(use.output_size_in_bytes + use.temp_size_in_bytes - use.alias_size_in_bytes)
         return result
 

@@ -37,6 +37,12 @@ def test_it_gets_each_row_as_plain_values_and_the_run_at_that_row(plain):
         assert len(result.history["step"]) == index + 1
 
 
+def test_the_history_that_it_is_shown_is_not_copied_for_each_row():
+    columns = []
+    run(callback=lambda row, result: columns.append(result.history["pair"]))
+    assert all(np.shares_memory(column, columns[-1]) for column in columns)
+
+
 @pytest.mark.parametrize(
     ("answer", "steps"), [(True, 10), (np.True_, 10), (jnp.array(True), 10), (np.False_, 25), (17, 25), ("done", 25)]
 )

@@ -94,7 +94,7 @@ def test_clearing_jaxs_caches_clears_the_programs():
     assert one_step(estimator) == 1
     scale[0] = 5.0
     assert one_step(estimator) == 1
-    _compiling._current_settings.clear_cache()  # as jax.clear_caches does, which would slow every later test
+    _compiling._signature.clear_cache()  # as jax.clear_caches does, which would slow every later test
     assert one_step(estimator) == 5
 
 

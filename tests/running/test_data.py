@@ -23,8 +23,7 @@ import pytest
 from jax.experimental import sparse
 
 import jaxcso
-from jaxcso.running import _items
-from jaxcso.running._bookmark import Bookmark
+from jaxcso.running import _data, _items, _run
 from tests.running import grain_child
 from tests.support import KEY, assert_close, descent, quadratic
 
@@ -77,6 +76,12 @@ class Restorable(Counter):
         self.given = state["given"]
 
 
+class Noting(Counter):
+    def __iter__(self):
+        self.started = True
+        return self
+
+
 class Rewinding(Counter):
     def __iter__(self):
         self.given = [0]
@@ -89,6 +94,7 @@ LOADERS = {
     "built-in": itertools.count,
     "plain": Counter,
     "restorable": Restorable,
+    "noting": Noting,
     "rewinding": Rewinding,
 }
 
@@ -99,13 +105,6 @@ def fail():
 
 def ctrl_c():
     os.kill(os.getpid(), signal.SIGINT)
-
-
-@pytest.fixture
-def interruptible():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    yield
-    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.mark.slow
@@ -173,15 +172,27 @@ def test_no_item_is_skipped_or_repeated_across_stops(name, stops):
     assert_saw_each_item_once(run(data, 128, resume=result), 128)
 
 
-@pytest.mark.parametrize("name", ["generator", "built-in", "restorable"])
-def test_a_new_run_takes_an_iterator_up_where_the_last_one_stopped(name):
+@pytest.mark.parametrize("name", ["generator", "built-in", "noting", "restorable"])
+def test_a_new_run_takes_an_iterator_up_where_the_last_one_ended(name):
     data = LOADERS[name]()
-    first = run(data, callback=lambda row, result: row["step"] == 40)
-    assert run(data, 8).history["value"].tolist() == [47]
-    if name != "restorable":
-        run(data, 50)
-        with pytest.raises(ValueError, match=r"already given 50 items.*from step 40\. Pass a new iterator"):
-            run(data, resume=first)
+    first = run(data, 40)
+    second = run(data, 40)
+    assert second.history["value"].tolist()[0] == 47
+    with pytest.raises(ValueError, match="data begins with other items"):
+        run(data, resume=first)
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_an_earlier_result_resumes_on_an_iterator_that_has_gone_further_only_if_that_can_go_back(name):
+    data = LOADERS[name]()
+    first = run(data, 40)
+    further = run(data, resume=first, callback=lambda row, result: row["step"] == 56)
+    if name in ("list", "restorable", "rewinding"):
+        assert_saw_each_item_once(run(data, resume=first), 100)
+        return
+    with pytest.raises(ValueError, match=r"already given 56 items.*from step 40\. Pass a new iterator"):
+        run(data, resume=first)
+    assert_saw_each_item_once(run(data, resume=further), 100)
 
 
 def test_a_restorable_iterator_is_restored_and_left_where_the_run_stopped():
@@ -189,24 +200,26 @@ def test_a_restorable_iterator_is_restored_and_left_where_the_run_stopped():
     result = run(stopped, callback=lambda row, result: row["step"] == 40)
     assert max(stopped.reads) > 40 == next(stopped)
     assert_saw_each_item_once(run(fresh, resume=pickle.loads(pickle.dumps(result))), 100)
-    assert fresh.reads == [0, *range(40, 100)]  # the first is for its shapes
+    assert fresh.reads == [*range(8), *range(40, 100)]  # the first ones show that it is the same data
     assert_saw_each_item_once(run(Restorable(), resume=jax.device_get(result)), 100)  # this drops the state
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 8, 11, 45])
-def test_data_that_ends_early_gives_the_shorter_run(length):
-    with pytest.warns(RuntimeWarning, match=f"data ended at step {length}, .* steps=100"):
-        short = run(t for t in range(length))
-    chex.assert_trees_all_equal(short, run(range(length), length))
-    with pytest.warns(RuntimeWarning, match=f"data ended at step {length},"):
-        assert run(range(length), resume=short).steps == length
+def test_data_that_ends_early_fails_with_the_shorter_run(length):
+    with pytest.raises(jaxcso.Failed, match=f"after {length} steps. data ended before steps") as caught:
+        run(t for t in range(length))
+    short = caught.value.result
+    assert (short.params, short.doubts["data_ended"]) == (sum(range(length)), True)
+    assert_saw_each_item_once(short, length)
+    quiet = run(range(length), resume=short, throw=False)
+    assert (quiet.steps, quiet.last_params, np.isnan(quiet.params)) == (length, short.params, True)
     assert_saw_each_item_once(run(range(100), resume=short), 100)
 
 
 @pytest.mark.parametrize(("loader", "at"), [(Counter, 1), (Counter, 37), (Restorable, 2), (Restorable, 37)])
 def test_data_that_raises_keeps_the_work_done(loader, at):
     data = loader(at, fail)
-    with pytest.raises(OSError, match=f"(?s)no disk.*data failed at step {at},.*resume=") as caught:
+    with pytest.raises(OSError, match=f"(?s)no disk.*data failed at step {at}\\..*resume=") as caught:
         run(data)
     assert_saw_each_item_once(caught.value.result, at)
     for again in (loader(), data):
@@ -220,7 +233,7 @@ def test_an_exception_keeps_a_result_of_its_own():
     def refuse(row, result):
         raise RefusedError
 
-    with pytest.raises(RefusedError, match=r"callback raised.*after 8 steps.*\.run_result") as caught:
+    with pytest.raises(RefusedError, match=r"after 8 steps.*\.run_result") as caught:
         run(range(100), callback=refuse)
     assert (caught.value.result, caught.value.run_result.steps) == (404, 8)
 
@@ -239,10 +252,10 @@ def test_a_save_is_made_at_every_kind_of_stop(tmp_path):
         return json.loads(max(tmp_path.glob("step_*/manifest.json")).read_text())["content"]
 
     data = LOADERS["generator"]()
-    run(data, checkpoint=tmp_path, callback=lambda row, result: row["step"] == 16)
-    assert saved()["steps"] == 16
+    stopped = run(data, checkpoint=tmp_path, callback=lambda row, result: row["step"] == 16)
+    assert saved()["steps"] == stopped.steps == 16
     assert saved()["data"]["state"] is None
-    with pytest.raises(OSError, match="callback raised"):
+    with pytest.raises(OSError, match="no disk"):
         run(data, checkpoint=tmp_path, callback=lambda row, result: fail())
     assert saved()["steps"] == 24
     with pytest.raises(OSError, match="data failed at step 37"):
@@ -250,7 +263,7 @@ def test_a_save_is_made_at_every_kind_of_stop(tmp_path):
     assert saved()["steps"] == 37
     assert_saw_each_item_once(run(Restorable(), checkpoint=tmp_path), 100)
     assert_saw_each_item_once(run(data := Restorable(), 128, checkpoint=tmp_path), 128)
-    assert data.reads == [0, *range(100, 128)]
+    assert data.reads == [*range(8), *range(100, 128)]
 
 
 @pytest.mark.slow
@@ -262,15 +275,12 @@ def test_a_killed_run_on_grain_ends_bit_for_bit_where_an_unbroken_one_does(tmp_p
     assert saved == (140 if number == signal.SIGKILL else 160)
     resumed = grain_child.run(grain_child.loader(lambda batch: reads.append(0) or batch), checkpoint=tmp_path)
     chex.assert_trees_all_equal(resumed, grain_child.run(grain_child.loader()), strict=True)
-    assert len(reads) == 1 + 300 - saved
+    assert len(reads) == 8 + 300 - saved
 
 
 def test_a_state_survives_json_and_one_that_cannot_is_done_without():
     state = {1: (b"\xff", None, 2**100), "rest": [0.5, np.uint8(3), np.arange(4.0).reshape(2, 2), {"tuple": True}]}
-    source, target = Restorable(), Restorable()
-    source.given = state
-    Bookmark(0, json.loads(json.dumps(Bookmark.of(source, 0).state))).restore(target)
-    assert repr(target.given) == repr(state)
+    assert repr(_data._decoded(json.loads(json.dumps(_data._encoded(state))))) == repr(state)
 
     data = Restorable()
     data.get_state = object
@@ -281,7 +291,8 @@ def test_a_state_survives_json_and_one_that_cannot_is_done_without():
 
 def test_reading_ahead_is_bounded_and_makes_many_steps_a_call(monkeypatch):
     monkeypatch.setattr(_items, "_MOST_BYTES", 16 * 4)
-    monkeypatch.setattr("jaxcso.running._chunks._CHUNK_SECONDS", 1e6)
+    monkeypatch.setattr(_run, "_CHUNK_SECONDS", 1e6)
+    monkeypatch.setattr(_data, "_READ_SECONDS", 1e6)
     made, leads = [], []
 
     def make_estimator(item):
@@ -295,13 +306,15 @@ def test_reading_ahead_is_bounded_and_makes_many_steps_a_call(monkeypatch):
     jaxcso.run(make_estimator, optax.sgd(0.1), 0.0, key=KEY, steps=200, data=data)
     assert sorted(made) == list(range(200))
     assert len(leads) == 200  # none past the last step
-    assert 16 <= max(leads) <= 2 * 16
+    assert 16 <= max(leads) + 1 <= 2 * 16  # the items read and not used
 
 
 def test_a_costly_residual_is_computed_only_for_a_row():
     def make_estimator(item):
         def inner_loss(x, y, batch):  # a pure callback runs only if its result is wanted
-            scale = jax.pure_callback(lambda _: gradients.append(1) or np.float32(1), item, jax.lax.stop_gradient(y))
+            scale = jax.pure_callback(
+                lambda _: gradients.append(1) or np.float32(1), item, jax.lax.stop_gradient(y + item)
+            )
             return scale * jnp.mean(jnp.full(2**17, y - item) ** 2) / 2
 
         return jaxcso.direct(jaxcso.BilevelProblem(inner_loss, lambda x, y, _: y, jnp.zeros_like), descent(1, 0.5))
@@ -384,11 +397,14 @@ def test_programs_are_kept_for_each_maker_and_freed_with_it():
         (np.zeros(2, int), r"item the shape \(2,\), after \(\).*drop_remainder=True"),
         (0.5, "item the dtype float32, after int32.*Cast it"),
         ({"rows": 0}, "the structure .*rows.*the same keys"),
+        (1_700_000_000_000, "item an integer that does not fit int32.*jax_enable_x64"),
         ("text", "its item is 'text'. Encode"),
     ],
 )
 def test_an_item_that_changes_is_named_and_the_steps_before_it_kept(item, message):
-    with pytest.raises((ValueError, TypeError), match=f"(?s){message}.*data failed at step 20,") as caught:
+    with pytest.raises(
+        (ValueError, TypeError, OverflowError), match=f"(?s){message}.*data failed at step 20\\."
+    ) as caught:
         run([*range(20), item, *range(79)])
     assert_saw_each_item_once(caught.value.result, 20)
 
@@ -417,16 +433,29 @@ def test_bad_input_is_named(message):
         BAD[message]()
 
 
-def test_resuming_through_a_new_wrapper_of_a_half_used_iterator_warns():
-    def make_estimator(item):
-        return jaxcso.Estimator(lambda x: (), lambda key, x, state: (item, state, jaxcso.Info(x, 1)))
+@pytest.mark.parametrize(
+    "other",
+    [lambda: itertools.count(10), lambda: [0, 1, 2, 3, 4, 5, 7, 6, *range(8, 30)]],
+    ids=["the rest", "reordered"],
+)
+def test_a_resumed_run_refuses_other_data(other, tmp_path):
+    first = run(range(100), 10, checkpoint=tmp_path)
+    for way in (
+        {"resume": first, "steps": 20},
+        {"checkpoint": tmp_path, "steps": 20},
+        {"checkpoint": tmp_path, "steps": 10},
+    ):
+        with pytest.raises(ValueError, match="data begins with other items") as caught:
+            run(other(), **way)
+        assert_saw_each_item_once(caught.value.result, 10)
 
-    def run(steps, source, **options):
-        items = (np.float32(number) for number in source)
-        return jaxcso.run(make_estimator, optax.sgd(-1.0), 0.0, key=KEY, steps=steps, data=items, **options)
 
-    half_used = iter(range(20))
-    first = run(3, half_used)
-    assert run(6, range(20), resume=first).params == 15
-    with pytest.warns(RuntimeWarning, match="begins with another item"):
-        run(6, half_used, resume=first)
+@pytest.mark.slow
+def test_a_grain_iterator_is_refused_with_another_seed_and_taken_where_the_save_left_it(tmp_path):
+    iterator = iter(grain_child.loader())
+    grain_child.run(iterator, steps=20, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="data begins with other items"):
+        grain_child.run(iter(grain_child.loader(seed=2)), steps=40, checkpoint=tmp_path)
+    gc.collect()  # no result is left to remember the iterator
+    resumed = grain_child.run(iterator, steps=40, checkpoint=tmp_path)
+    chex.assert_trees_all_equal(resumed, grain_child.run(grain_child.loader(), steps=40))

@@ -55,6 +55,7 @@ CASES = {
     "zero at zero": (lambda x: x @ (jnp.array([1.0, 30.0]) * x), [1.0, 1.0], [0, 0]),
     "nan beyond": (lambda x: jnp.sum(10 * x - jnp.log(x)), [0.5, 0.7], [0.1, 0.1]),
     "tiny": (lambda x: 1e-6 * jnp.sum((x - 3) ** 2), [1.0, 2.0], [3, 3]),
+    "too tiny to move x": (lambda x: 1e-12 * jnp.sum((x - 3) ** 2), [1.0, 2.0], [3, 3]),
     "kink": (lambda x: jnp.abs(x[0] - 0.3) + (x[1] - 1) ** 2, [1.0, 2.0], [0.3, 1]),
     "at the minimum": (lambda x: x @ x, [0.0, 0.0], [0, 0]),
 }
@@ -85,8 +86,35 @@ def test_narrow_parameters_and_strict_promotion(x64, promotion):
 
 @pytest.mark.slow
 def test_a_start_that_is_not_finite_is_a_divergence():
-    with pytest.warns(RuntimeWarning, match="diverged at step 0"):
-        assert jaxcso.run(exact(jnp.log), LBFGS, -1.0, key=KEY, steps=3).params == -1
+    with pytest.raises(jaxcso.Failed, match=r"at step 0\. The update.*not finite") as caught:
+        jaxcso.run(exact(jnp.log), LBFGS, -1.0, key=KEY, steps=3)
+    assert caught.value.result.last_params == -1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1e-6, 1.0, 1e6])
+def test_a_search_whose_values_and_gradients_disagree_fails(unit):
+    def solve(shift, **options):
+        def estimate(key, x, state):
+            return unit * 2 * (x - 1 - shift), state, jaxcso.Info(unit * (1 + jnp.sum((x - 1) ** 2)), 1)
+
+        estimator = jaxcso.Estimator(lambda x: (), estimate, deterministic=True)
+        return jaxcso.run(estimator, LBFGS, jnp.array([-2.0, -1.0]), key=KEY, steps=30, **options)
+
+    swept = jax.vmap(solve)(jnp.array([0, 1e-5, 3.0, -10.0]))
+    assert swept.doubts["line_search"].tolist() == [False, False, True, True]
+    assert_close(swept.params, np.array([[1, 1, np.nan, np.nan]] * 2).T, 1e-3)
+    assert np.isfinite(swept.last_params).all()
+    if unit == 1:
+        with pytest.raises(jaxcso.Failed, match="line search stalled where the gradient is not zero"):
+            solve(3.0)
+
+
+@pytest.mark.slow
+def test_a_search_after_momentum_forgets_it_when_it_points_uphill():
+    optimizer = optax.chain(optax.sgd(1.0, momentum=0.9), optax.scale_by_backtracking_linesearch(15))
+    estimator = exact(lambda x: jnp.sum((x / CURVATURE - 1) ** 2 + 0.1 * (x / CURVATURE - 1) ** 4))
+    assert_close(jaxcso.run(estimator, optimizer, jnp.zeros(3), key=KEY, steps=300).params, CURVATURE, 1e-2)
 
 
 def warm_started(steps):

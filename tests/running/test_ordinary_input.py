@@ -54,7 +54,10 @@ def test_an_inner_optimizer_takes_its_own_steps(name):
 
 def test_an_optimizers_key_is_saved(tmp_path):
     run(optimizer=OPTIMIZERS["key"], steps=3, checkpoint=tmp_path)
-    assert_close(run(optimizer=OPTIMIZERS["key"], x0=0 * X0, checkpoint=tmp_path).params, by_hand("key"))
+    rows = []
+    resumed = run(optimizer=OPTIMIZERS["key"], checkpoint=tmp_path, callback=lambda row, result: rows.append(row))
+    assert len(rows) == 1
+    assert_close(resumed.params, by_hand("key"))
 
 
 def test_the_other_optimizers_say_what_to_do():
@@ -62,8 +65,13 @@ def test_the_other_optimizers_say_what_to_do():
         run(optimizer=optax.lookahead(SGD, 2, 0.5))
     with pytest.raises(ValueError, match=r"sophia.*Hessian.*optax.adam"):
         run(optimizer=OPTIMIZERS["sophia"])
-    with pytest.warns(RuntimeWarning, match="schedule_free_eval_params"):
-        assert_close(run(optimizer=OPTIMIZERS["schedule-free"]).params, by_hand("schedule-free"))
+
+
+def test_a_schedule_free_optimizer_gives_the_point_that_it_means():
+    result = run(optimizer=OPTIMIZERS["schedule-free"])
+    meant = optax.contrib.schedule_free_eval_params(result.optimizer_state, result.last_params)
+    assert_close((result.last_params, result.params), (by_hand("schedule-free"), meant))
+    assert np.abs(meant - result.last_params).min() > 0.01
 
 
 def injected(rate):

@@ -8,7 +8,6 @@ import optax
 import pytest
 
 import jaxcso
-from jaxcso._core import trees
 from tests.support import KEY, assert_close, assert_mean, descent, lower_bound, quadratic
 
 BSGD = jaxcso.bsgd(lower_bound(), inner_samples=3, outer_samples=2)
@@ -76,8 +75,16 @@ def test_history_has_a_row_after_each_interval_and_after_the_last_step():
 
     history = jaxcso.run(COUNTING, UP, 0.0, key=KEY, steps=11, record_every=4, evaluate=evaluate).history
     steps = np.array([4, 8, 11])
-    expected = {"step": steps, "samples": 3 * steps, "value": steps - 1, "x": steps}
+    expected = {"step": steps, "samples": 3 * steps, "value": steps - 1, "x": steps, "gradient_norm": np.ones(3)}
     assert_close(history, expected | {"nested": {"pair": np.stack([steps, -steps], 1)}}, 0)
+
+
+def test_the_gradients_norm_is_recorded_unless_the_user_has_taken_its_name():
+    x0 = {"a": jnp.full(3, 2.0), "b": jnp.full(3, 1.0, jnp.bfloat16), "c": -1.0}
+    estimator = jaxcso.Estimator(lambda x: (), lambda key, x, state: (x, state, jaxcso.Info(0.0, 1)))
+    assert jaxcso.run(estimator, optax.sgd(0.5), x0, key=KEY, steps=3).history["gradient_norm"].tolist() == [4, 2, 1]
+    own = jaxcso.run(COUNTING, UP, 0.0, key=KEY, steps=2, evaluate=lambda x, state: {"gradient_norm": -x})
+    assert own.history["gradient_norm"].tolist() == [-1, -2]
 
 
 def test_evaluate_runs_only_for_the_rows():
@@ -138,12 +145,6 @@ def test_the_random_iterate_has_the_stated_law(weights):
     )
 
 
-@pytest.mark.parametrize("weights", [lambda count: 0, lambda count: 1 - count], ids=["zero", "negative"])
-def test_useless_weights_warn(weights):
-    with pytest.warns(RuntimeWarning, match="weights"):
-        jaxcso.run(COUNTING, UP, 0.0, key=KEY, steps=4, output="average", weights=weights)
-
-
 @pytest.mark.parametrize(("output", "record_every"), [("average", None), ("random", 70)])
 def test_a_resumed_run_is_the_unbroken_one(output, record_every):
     def run(steps, resume=None):
@@ -164,7 +165,7 @@ def test_resuming_with_another_interval_keeps_the_rows():
 
 def test_an_interrupted_long_run_resumes_to_a_smaller_total():
     long = jaxcso.run(COUNTING, UP, 0.0, key=KEY, steps=20)
-    long = dataclasses.replace(long, _spacing=dataclasses.replace(long._spacing, every=1000))
+    long = dataclasses.replace(long, spacing=dataclasses.replace(long.spacing, every=1000))
     assert jaxcso.run(COUNTING, UP, 0.0, key=KEY, steps=40, resume=long).history["step"][-1] == 40
 
 
@@ -184,32 +185,6 @@ def test_resume_refuses_another_kind_of_run():
 def test_a_budget_buys_whole_steps():
     result = jaxcso.run(BSGD, ADAM, 0.0, key=KEY, budget=4807)
     assert (result.steps, result.history["samples"][-1]) == (600, 4800)
-
-
-def spoiled_at(step):
-    def estimate(key, x, count):
-        return jnp.where((count == step) & (x < 100), jnp.nan, 1.0), count + 1, jaxcso.Info(x, 1)
-
-    return jaxcso.Estimator(lambda x: 0, estimate)
-
-
-def test_divergence_freezes_the_parameters_and_the_output_but_not_the_states():
-    with pytest.warns(RuntimeWarning, match="diverged at step 3"):
-        result = jaxcso.run(spoiled_at(3), UP, 0.0, key=KEY, steps=10, output="average")
-    assert (result.diverged_at, result.last_params, result.params, result.estimator_state) == (3, 3, 1.5, 10)
-
-
-@pytest.mark.parametrize("leaf", range(3))
-def test_one_bad_entry_in_any_leaf_is_not_finite(leaf):
-    tree = [np.ones(2), np.ones((2, 1)), np.ones(2)]
-    assert trees.all_finite(tree)
-    tree[leaf][-1] = np.inf
-    assert not trees.all_finite(tree)
-
-
-def test_under_vmap_the_other_runs_are_untouched():
-    result = jax.vmap(lambda x0: jaxcso.run(spoiled_at(3), UP, x0, key=KEY, steps=10))(jnp.array([0.0, 100.0]))
-    assert (result.diverged_at.tolist(), result.params.tolist()) == ([3, -1], [3, 110])
 
 
 def test_float64_runs_under_strict_promotion(float64):

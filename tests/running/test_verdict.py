@@ -35,7 +35,7 @@ CAPPED = counting(inner_capped=lambda x: (x == 3) | (x == 12), linear_capped=lam
 
 
 def test_nothing_to_judge():
-    assert run(counting(), 3)[0].doubts is None
+    assert run(counting(), 3)[0].doubts == {"diverged": False}
 
 
 def test_the_review_sees_the_ends_of_the_run_rows_of_all_of_it_and_a_key_of_its_own():
@@ -51,16 +51,16 @@ def test_the_review_sees_the_ends_of_the_run_rows_of_all_of_it_and_a_key_of_its_
     ((key, x0, x, state, history),) = seen
     assert (x0, x, state) == (7, 507, 1000)
     assert (history["step"][0], history["step"][-1], np.diff(history["step"]).max()) == (1, 500, 8)
-    assert history.keys() == {"step", "samples", "value"}
+    assert history.keys() == {"step", "samples", "value", "gradient_norm"}
     np.testing.assert_array_equal(history["value"], history["step"] + 6)
     assert not (jax.vmap(jax.random.fold_in, (None, 0))(KEY, jnp.arange(500)) == jax.random.wrap_key_data(key)).any()
 
 
 def test_a_doubt_is_data_and_one_warning_at_the_callers_line(monkeypatch):
     result, seen = run(FAR, 20)
-    assert (result.doubts, seen) == ({"far": False, "never": False}, [])
+    assert (result.doubts, seen) == ({"diverged": False, "far": False, "never": False}, [])
     result, (warning,) = run(FAR, 30)
-    assert result.doubts == {"far": True, "never": False}
+    assert result.doubts == {"diverged": False, "far": True, "never": False}
     assert (warning.category, warning.filename) == (RuntimeWarning, __file__)
     assert "'far'" in str(warning.message)
     monkeypatch.setitem(doubts.MESSAGES, "far", "Too far.")
@@ -82,27 +82,16 @@ def test_a_longer_history_does_not_compile_the_review_again():
     assert not events
 
 
-def test_progress_warns_during_the_run_and_only_once():
-    early = counting(lambda key, x0, x, state, history: {"early": x < 200, "always": True})
-    result, seen = run(early, 200, progress=True)
-    assert result.doubts == {"early": False, "always": True}
-    assert sorted(("'early'" in str(warning.message), warning.filename) for warning in seen) == [
-        (False, __file__),
-        (True, __file__),
-    ]
-
-
-def test_a_diverged_run_warns_only_of_that():
-    result, (warning,) = run(counting(lambda *_: {"always": True}), 3, x0=jnp.inf)
-    assert "diverged" in str(warning.message)
-    assert result.doubts["always"]
+def test_a_diverged_run_warns_of_no_other_doubt():
+    result, seen = run(counting(lambda *_: {"always": True}), 3, x0=jnp.inf, throw=False)
+    assert (result.doubts, seen) == ({"diverged": True, "always": True}, [])
 
 
 def test_capped_steps_are_counted_between_the_rows_and_across_resuming(tmp_path):
     options = {"record_every": 10}
     whole, (warning,) = run(CAPPED, 20, **options)
     assert not whole.history["inner_capped"].any()
-    assert whole.doubts == {"inner_capped": True, "linear_capped": False}
+    assert whole.doubts == {"diverged": False, "inner_capped": True, "linear_capped": False}
     assert "in 2 of 20 steps" in str(warning.message)
     first = run(CAPPED, 10, checkpoint=tmp_path, **options)[0]
     for way in ({"resume": first}, {"checkpoint": tmp_path}):

@@ -108,8 +108,7 @@ def aid(
         damping=damping,
         warm_start=warm_start,
         product_batches=product_batches,
-        more_settings=({} if tolerance is None else {"tolerance": tolerance})
-        | ({} if product_batches == 1 else {"product_batches": product_batches}),
+        more_settings={"tolerance": tolerance, "product_batches": product_batches},
     )
     _guards.warn_of_partial_pass("aid", problem, product_batches)
     return estimator

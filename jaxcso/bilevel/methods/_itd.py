@@ -100,7 +100,7 @@ def itd(
         problem,
         step,
         solver=inner,
-        settings={"truncate": truncate} | ({"first_order": True} if first_order else {}),
+        settings={"truncate": truncate, "first_order": first_order},
         guards=[*guards, functools.partial(fits_in_memory, unrolling)],
         handles_prox=True,
         deterministic=not (inner.warm_start or skipped or first_order),

@@ -36,11 +36,8 @@ def solver_batches(solver: InnerSolver) -> Batches:
 
 
 def solver_settings(solver: InnerSolver) -> dict[str, Any]:
-    settings = {"inner_steps": getattr(solver, "steps", None), "inner_warm_start": solver.warm_start}
-    options = {name: getattr(solver, name, None) for name in ("tolerance", "carry_state", "restart_every")}
-    return settings | {
-        f"inner_{name}": value for name, value in options.items() if value is not None and value is not False
-    }
+    defaults = {"steps": None, "warm_start": False, "tolerance": None, "carry_state": False, "restart_every": None}
+    return {f"inner_{name}": getattr(solver, name, default) for name, default in defaults.items()}
 
 
 def tolerance_of(solver: InnerSolver | None) -> float | None:
