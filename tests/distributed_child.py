@@ -29,7 +29,9 @@ if __name__ == "__main__":
     )
     mesh = jax.make_mesh((2,), ("devices",))
     solve(12, mesh=mesh, checkpoint=folder, checkpoint_every=5)
-    ends = [solve(20, x0=99.0, mesh=mesh, checkpoint=folder).params]
+    rows = []
+    ends = [solve(20, mesh=mesh, checkpoint=folder, callback=lambda row, result: rows.append(row["step"])).params]
+    assert rows[0] == 13
     x0 = jax.device_put(np.arange(4, dtype=np.float32), jax.NamedSharding(mesh, jax.P("devices")))
     for steps in (12, 20):
         result = solve(steps, x0=x0, mesh=mesh, checkpoint=f"{folder}-sharded")

@@ -127,7 +127,7 @@ def test_a_growing_batch_works_on_twice_its_draws_and_not_on_the_cap():
 
 def test_a_schedule_that_drops_below_one_diverges_loudly():
     estimator = jaxcso.bsgd(lower_bound(), inner_samples=lambda count: 2 - count, max_inner_samples=2)
-    with pytest.warns(RuntimeWarning, match="diverged at step 2"):
+    with pytest.raises(jaxcso.Failed, match=r"at step 2.*not finite"):
         jaxcso.run(estimator, optax.sgd(0.1), 1.0, key=KEY, steps=4)
 
 
