@@ -106,9 +106,10 @@ def test_one_draw_from_the_posterior_has_no_bias(assert_mean, score_function):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("contrastive", [False, True])
-def test_a_wide_proposal_is_weighted_back(assert_mean, contrastive):
-    estimator = jaxcso.jackknife(gaussian(**posterior(1.5), contrastive=contrastive), inner_samples=16, stratified=True)
+@pytest.mark.parametrize(("contrastive", "m"), [(False, 16), (True, 64)])
+def test_a_wide_proposal_is_weighted_back(assert_mean, contrastive, m):
+    """The true theta leaves the gradient a bias of about 1/m^2, which at m = 16 is four standard errors."""
+    estimator = jaxcso.jackknife(gaussian(**posterior(1.5), contrastive=contrastive), inner_samples=m, stratified=True)
     assert_mean(estimator, 2.0, minus_gain, repeats=50_000)
 
 
