@@ -49,9 +49,9 @@ def pool_values(problem: CSOProblem, values: Tree, included: jax.Array | None = 
     """Pools stacked inner values, or the one or more of them that a mask includes."""
 
     def over_included(reduce: Callable[..., jax.Array]) -> Callable[[jax.Array], jax.Array]:
-        return lambda leaf: reduce(
-            leaf, where=None if included is None else included.reshape(-1, *[1] * (leaf.ndim - 1))
-        )
+        if included is None:
+            return reduce
+        return lambda leaf: reduce(leaf, where=included.reshape(-1, *[1] * (leaf.ndim - 1)))
 
     average = functools.partial(jnp.mean, axis=0) if problem.pool == "mean" else _log_mean_exp
     return _by_kind(over_included(average), over_included(jnp.sum), values)
@@ -132,7 +132,8 @@ def _pool_all(blocks: _Blocks, x: Tree, chunk: int) -> Tree:
     def absorb(pooled: Tree, first: jax.Array) -> tuple[Tree, None]:
         return blocks.absorb(pooled, pool_chunk(first), first, chunk), None
 
-    pooled, _ = jax.lax.scan(absorb, trees.widen(trees.zeros(pool_chunk.shapes)), jnp.arange(0, end, chunk, jnp.int32))
+    starts = chunk * jnp.arange(end // chunk, dtype=jnp.int32)
+    pooled, _ = jax.lax.scan(absorb, trees.widen(trees.zeros(pool_chunk.shapes)), starts)
     if remainder:
         pooled = blocks.absorb(pooled, blocks.pool(point(), end, remainder), end, remainder)
     return trees.cast_like(pooled, pool_chunk.shapes)

@@ -159,9 +159,8 @@ class Batch:
         (xi, draws), sampler = point, self.sampler
         # A schedule stratifies just the draws that it uses.
         strata = sampler.inner_strata if self.used is None or sampler.inner_strata == 1 else self.used
-        return xi, dataclasses.replace(
-            read_etas(sampler.problem, xi, draws, sampler.inner_samples, strata), used=self.used
-        )
+        etas = read_etas(sampler.problem, xi, draws, sampler.inner_samples, strata)
+        return xi, dataclasses.replace(etas, used=self.used)
 
 
 def draw_etas(problem: CSOProblem, key: chex.PRNGKey, xi: Tree, count: int, strata: int | jax.Array = 1) -> Draws:
