@@ -43,6 +43,29 @@ def lower_bound(beta=1.0, spread=2.0, **changes):
     return dataclasses.replace(problem, **changes)
 
 
+def waves(pool):
+    """g = exp(i xi (x + eta)) as a complex value, and as the pair of its real and imaginary parts."""
+
+    def pair(x, xi, eta):
+        return jnp.stack([jnp.cos(xi * (x + eta)), jnp.sin(xi * (x + eta))])
+
+    def complex_inner(x, xi, eta):
+        log_g = 1j * (xi * (x + eta)).astype(complex)
+        return log_g if pool == "logmeanexp" else jnp.exp(log_g)
+
+    def complex_outer(x, xi, mean):
+        u = jnp.exp(mean) if pool == "logmeanexp" else mean
+        return real.outer(x, xi, (u.real, u.imag))
+
+    real = jaxcso.CSOProblem(
+        sample_outer=lambda key: 1 + jax.random.uniform(key),
+        sample_inner=lambda key, xi: jax.random.uniform(key) - 0.5,
+        inner=pair,
+        outer=lambda x, xi, u: (u[0] - 1) ** 2 + u[0] * u[1] ** 3 + u[1],
+    )
+    return dataclasses.replace(real, inner=complex_inner, outer=complex_outer, pool=pool), real
+
+
 def flat(tree):
     return ravel_pytree(tree)[0]
 

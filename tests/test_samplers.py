@@ -10,6 +10,7 @@ from jax import random
 
 import jaxcso
 from jaxcso._backend.samplers import warn_if_key_is_ignored
+from tests.support import lower_bound
 
 GENERATOR = np.random.default_rng(0)
 LOADER = (np.full(3, float(count)) for count in itertools.count())
@@ -76,3 +77,24 @@ def test_a_traced_item_does_not_hide_a_frozen_draw(sample):
 def test_traced_data_is_not_taken_for_a_changing_constant(recwarn):
     jax.make_jaxpr(lambda data: warn_if_key_is_ignored("sample", lambda key: random.choice(key, 2 * data)))(DATA)
     assert not recwarn.list
+
+
+def test_rows_that_ignore_their_key_are_warned_of():
+    with pytest.warns(RuntimeWarning, match="sample_indices .* key"):
+        jaxcso.sox(
+            lower_bound(),
+            np.ones(3),
+            inner_samples=4,
+            outer_samples=3,
+            rate=0.5,
+            sample_indices=lambda key: np.arange(3),
+        ).init(0.6)
+
+
+def test_a_mark_is_seen_through_a_builder_and_covers_one_sampler():
+    problem = jaxcso.problems.instrumental_variables(
+        jnp.multiply, jaxcso.deterministic(lambda key: (1.0, 2.0)), lambda key, instrument: instrument
+    )
+    with pytest.warns(RuntimeWarning, match="sample_inner ") as seen:
+        jaxcso.bsgd(problem, inner_samples=2).init(0.6)
+    assert len(seen) == 1

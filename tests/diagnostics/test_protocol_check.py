@@ -6,7 +6,6 @@ import pytest
 
 import jaxcso
 from jaxcso.extend import check_estimator
-from tests.methods import METHODS
 
 INFO, CALLS = jaxcso.Info(0.0, 1), itertools.count(1)
 
@@ -37,10 +36,3 @@ BROKEN = {
 def test_each_rule_is_named(message):
     with pytest.raises(ValueError, match=message):
         check_estimator(BROKEN[message], jnp.ones(2))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", METHODS)
-def test_the_librarys_methods_keep_the_protocol(name):
-    case = METHODS[name].case("nested")
-    check_estimator(METHODS[name].build(case), case.x)

@@ -15,6 +15,7 @@ import jaxcso
 from jaxcso._tracing.cpu_rewrites import speed_up
 from tests.support import KEY, assert_close, lower_bound
 
+pytestmark = pytest.mark.usefixtures("optimised")
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's programs are rewritten")
 
 
