@@ -19,6 +19,14 @@ def votes(*numbers: int) -> np.ndarray:
     return own[None] if jax.process_count() == 1 else np.asarray(multihost_utils.process_allgather(own))
 
 
+def most(*numbers: int) -> list[int]:
+    return votes(*numbers).max(axis=0).tolist()
+
+
+def least(number: int) -> int:
+    return int(votes(number).min())
+
+
 def gathered(tree: Tree) -> Tree:
     """The tree with all of each array within this process's reach. Each process must call this."""
 

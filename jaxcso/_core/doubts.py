@@ -25,8 +25,9 @@ CAPS = ("inner_capped", "linear_capped")  # fields of `Info`, which `run` counts
 
 MESSAGES: dict[str, str] = {
     "diverged": (
-        "The update, or the gradient's squared norm, was not finite. Lower the learning rate, or look for a NaN or a "
-        'growing "gradient_norm" in the result\'s history. A checkpoint folder keeps its saves from before that step.'
+        "The update, or the gradient's squared norm, was not finite. Lower the optimizer's rate, or the method's own "
+        'step_size or inner rate, or look for a NaN in the problem. If "gradient_norm" in the result\'s history was '
+        "already growing at a checkpoint's last save, start again in a new folder."
     ),
     "line_search": (
         "The line search stalled where the gradient is not zero, so x is not a minimum. Most often the values and the "

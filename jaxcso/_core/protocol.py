@@ -152,11 +152,15 @@ def check_like(returned: str, found: Tree, wanted: Tree, remedy: str, *, dtypes:
             raise ValueError(f"{returned} that is laid out wrongly: {difference}. {remedy}")
 
 
+def unpacked(name: str, result: Any) -> Estimate:
+    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Info)):
+        raise ValueError(f"{name} returned {checks.describe(result)}. Return (gradient, state, jaxcso.Info).")
+    return result
+
+
 def checked_estimate(result: Any, x: Tree, skeleton: Skeleton, state: Any) -> Estimate:
     """The result of `estimate` at the floats x, with the gradient of those alone."""
-    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Info)):
-        raise ValueError(f"estimate returned {checks.describe(result)}. Return (gradient, state, jaxcso.Info).")
-    gradient, (_, new_state, info) = result[0], result
+    gradient, new_state, info = unpacked("estimate", result)
     with contextlib.suppress(ValueError, TypeError):  # a gradient of another structure is named below
         gradient = skeleton.select(gradient)
     check_like("estimate returned a gradient", gradient, x, "Return the structure and shapes of x.", dtypes=False)

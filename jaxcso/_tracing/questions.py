@@ -2,12 +2,14 @@
 
 import itertools
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxcso._core.partition import is_array, is_key, is_traced
@@ -68,8 +70,18 @@ def can_vary(sampler: Traced) -> bool:
 
 
 def have_same_constants(first: Traced, second: Traced) -> bool:
-    before, after = (list(traced.all_constants()) for traced in (first, second))
+    before, after = (list(_constants(traced.closed)) for traced in (first, second))
     return len(before) == len(after) and all(map(_same, before, after))
+
+
+def _constants(program: Any) -> Iterator[Any]:
+    """The arrays and literals of a jaxpr, those in its calls, loops and branches included."""
+    yield from getattr(program, "consts", ())
+    atoms = [*program.outvars, *(atom for equation in program.eqns for atom in equation.invars)]
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+    for equation in program.eqns:
+        for body in core.jaxprs_in_params(equation.params):
+            yield from _constants(body)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -69,10 +69,6 @@ class Traced:
         """Every equation, those inside calls, loops and branches included."""
         return _equations(self.closed.jaxpr)
 
-    def all_constants(self) -> Iterator[Any]:
-        """The arrays and literals, those in calls, loops and branches included."""
-        return _constants(self.closed)
-
     def calls_host(self) -> bool:
         return any(
             "callback" in name or name == "debug_print" for name in (each.primitive.name for each in self.equations())
@@ -134,15 +130,6 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
         yield equation
         for body in core.jaxprs_in_params(equation.params):
             yield from _equations(body)
-
-
-def _constants(program: Any) -> Iterator[Any]:
-    yield from getattr(program, "consts", ())
-    atoms = [*program.outvars, *(atom for equation in program.eqns for atom in equation.invars)]
-    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
-    for equation in program.eqns:
-        for body in core.jaxprs_in_params(equation.params):
-            yield from _constants(body)
 
 
 def unfused(function: Callable[[Tree], Tree], argument: Tree) -> Tree:

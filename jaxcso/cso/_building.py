@@ -13,7 +13,7 @@ from jaxcso._backend.building import build_estimator
 from jaxcso._backend.stratified import explaining_refusals
 from jaxcso._core import checks, hardware, trees
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
-from jaxcso._core.protocol import EmptyState, Estimate, Estimator, Info, MeanSamples
+from jaxcso._core.protocol import EmptyState, Estimate, Estimator, MeanSamples, check_like, unpacked
 from jaxcso.cso._oracle import CSOOracle
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.cso._sampling import Batch, NestedSampler
@@ -75,7 +75,9 @@ def estimator_on_batches(
     """For a method whose step gets one fresh batch from this sampler."""
 
     def checked_step(oracle: CSOOracle, draws: Draws, x: Tree, state: Any) -> Estimate:
-        gradient, new_state, info = _checked_estimate(step(oracle, sampler.batch(draws), x, state), x, state)
+        gradient, new_state, info = unpacked("step", step(oracle, sampler.batch(draws), x, state))
+        check_like("step returned a gradient", gradient, x, "Return the shapes of x.", dtypes=False)
+        check_like("step returned a state", new_state, state, "Return the shapes of init's result.", dtypes=False)
         return gradient, trees.keep_dtypes(new_state, state), info
 
     return estimator_with_oracle(
@@ -124,13 +126,3 @@ def estimator_with_oracle(
     return build_estimator(
         name, settings, init=start, draw=explained_draw, apply=apply, samples=samples, stateful=init is not None
     )
-
-
-def _checked_estimate(result: Any, x: Tree, state: Any) -> Estimate:
-    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], Info)):
-        raise TypeError(f"step returned {checks.describe(result)}. Return (gradient, state, info), with a jaxcso.Info.")
-    for name, new, source, old in (("gradient", result[0], "x", x), ("state", result[1], "init's result", state)):
-        got, wanted = (jax.tree.map(jax.numpy.shape, tree) for tree in (new, old))
-        if got != wanted:
-            raise ValueError(f"step returned a {name} of shapes {got}. Give it the shapes of {source}: {wanted}.")
-    return result

@@ -29,7 +29,7 @@ from jaxcso.running import _signals
 from jaxcso.running._data import Bookmark
 from jaxcso.running._history import History, Spacing, row_layout
 from jaxcso.running._job import Job
-from jaxcso.running._state import RunState
+from jaxcso.running._state import RunState, with_result
 
 try:
     import filelock
@@ -94,6 +94,7 @@ class Checkpoints:
         """Puts the job at the newest save that every process can restore, unless it is further on already."""
         job = self._job
         self._restore(job.state, job.history)
+        self._refuse_another_job()
         if self._unwritable and self._saved_steps < job.steps:  # a finished run can still be read
             raise ValueError(
                 f"checkpoint is {self.folder}, which cannot be a folder to write to ({self._unwritable}). "
@@ -115,7 +116,8 @@ class Checkpoints:
             tuple({name: row_layout(rows)[""] for name, rows in each.items()} for each in (saved_columns, columns)),
         ]:
             if difference := trees.differences(there, here):
-                raise _another_run(path, difference)
+                way_on = f"With those and steps={manifest['steps']}, run returns it, for a new run to start from."
+                raise _another_run(path, difference, way_on)
         if manifest["steps"] > steps:
             raise ValueError(
                 f"steps is {steps}, and the save {path} has made {manifest['steps']}. "
@@ -130,14 +132,15 @@ class Checkpoints:
         job.history = History(manifest["steps"], rows, manifest["spacing"] and Spacing(**manifest["spacing"]))
         job.bookmark = manifest["data"] and Bookmark(**manifest["data"])
 
-    def refuse_another_job(self) -> None:
+    def _refuse_another_job(self) -> None:
         """An unfinished run may go on at a new rate. Programs are compared only if they were traced alike."""
         saved, own, finished = self._saved_fingerprints, self._fingerprints, self._saved_steps == self._job.steps
         programs = ["problem", *["optimizer"] * finished] if saved.get("traced_with") == own["traced_with"] else []
         for name in ["start", *programs]:
             if name in saved and not agree(saved[name], own[name]):
-                self._unwritable = "it holds another run"
-                raise _another_run(self._path(self._saved_steps), _DIFFERENT[name])
+                way_on = "If the change is meant, pass this exception's result as resume=, with another folder."
+                refusal = _another_run(self._path(self._saved_steps), _DIFFERENT[name], way_on)
+                raise with_result(refusal, self._job.result())
 
     def is_due(self) -> bool:
         if self.every is None:
@@ -147,7 +150,7 @@ class Checkpoints:
     def save(self) -> str | None:
         """Saves the steps that are new, if any are. Returns what went wrong, in every process."""
         history, bookmark = self._job.history, self._job.bookmark
-        if history.steps == self._saved_steps or self._unwritable:
+        if history.steps == self._saved_steps:
             return None
         failure, arrays = None, processes.gathered(trees.named_leaves(self._job.state) | _named_columns(history))
         manifest = {
@@ -216,10 +219,10 @@ def _named_columns(history: History) -> dict[str, Any]:
     return {"history" + name: column for name, column in trees.named_leaves(history.rows).items()}
 
 
-def _another_run(path: pathlib.Path, difference: str) -> ValueError:
+def _another_run(path: pathlib.Path, difference: str, way_on: str) -> ValueError:
     return ValueError(
         f"The save {path} comes from another run: {difference}. It was left as it is. "
-        "Pass the arguments that made it, or another checkpoint folder."
+        f"Pass another checkpoint folder, or the arguments that made it. {way_on}"
     )
 
 
@@ -229,7 +232,8 @@ def _fingerprints(job: Job) -> dict[str, Any]:
 
     def estimate(arguments: tuple[Any, ...]) -> Tree:
         key, (x, skeleton, first), estimator_state = arguments
-        return loop.estimator_of(first).estimate(key, skeleton.fill(x), estimator_state)[1:]
+        gradient, estimator_state, info = loop.estimator_of(first).estimate(key, skeleton.fill(x), estimator_state)
+        return skeleton.select(gradient), estimator_state, info.value
 
     def update(arguments: tuple[Tree, Any, jax.Array]) -> Tree:
         x, optimizer_state, t = arguments

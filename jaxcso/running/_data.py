@@ -45,7 +45,7 @@ class Reader:
                 f"data is {checks.describe(data)}. Pass an iterable with an item for each step, such as a list of "
                 "batches, a loader, or the generator that a function returns."
             )
-        self.failure: BaseException | None = None  # kept until the items before it have been used
+        self._failure: BaseException | None = None  # kept until the items before it have been used
         self.latest: collections.deque[Stack] = collections.deque(maxlen=_CHECKED_ITEMS)
         self._data = data
         self._iterator: Any = iter(data)
@@ -136,14 +136,13 @@ class Reader:
     def read_ahead(self, count: int, request: Request) -> None:
         """Stacks the next chunk's items. They are fewer if the data is slow, ends or fails, or a signal comes."""
         self.note_use(0)
-        stack, read, deadline = self._stacker.empty(self._capacity), 0, time.monotonic() + _READ_SECONDS
+        stack, read, clock = self._stacker.empty(self._capacity), 0, time.monotonic
+        deadline = clock() + _READ_SECONDS
         write, iterator, ahead, count = self._stacker.write, self._iterator, self._ahead, min(count, self._capacity)
         try:
             with request.waiting_for_data():
-                while read < count and not request.number and (read == 0 or time.monotonic() < deadline):
-                    if self._ended and (self.failure or not ahead):
-                        break
-                    if (item := ahead.popleft() if ahead else next(iterator, _END)) is _END:
+                while read < count and not (request.number or self._failure) and (not read or clock() < deadline):
+                    if (item := ahead.popleft() if ahead else _END if self._ended else next(iterator, _END)) is _END:
                         self._ended = True
                         break
                     try:
@@ -154,7 +153,7 @@ class Reader:
                     read += 1
         except BaseException as error:
             error.add_note(f"data failed at step {self._next_step + read:,}.")
-            self.failure, self._ended = error, True
+            self._failure, self._ended = error, True
         new = range(len(self._checksums) - self._next_step, min(read, _CHECKED_ITEMS - self._next_step))
         self._checksums += [_checksum(stack.only(index)) for index in new if new.start >= 0]
         self._stacked, self._next_step = (stack, read), self._next_step + read
@@ -167,11 +166,14 @@ class Reader:
             self.read_ahead(count, request)
         assert self._stacked is not None
         stack, read = self._stacked
-        return stack, int(processes.votes(read).min())
+        return stack, processes.least(read)
 
     def has_ended(self) -> bool:
-        """In any process."""
-        return bool(processes.votes(self._ended).any())
+        """In any process. If it ended with an exception, this raises it."""
+        (ended,) = processes.most(self._ended)
+        if self._failure is not None:
+            raise self._failure
+        return bool(ended)
 
     def note_use(self, count: int) -> None:
         """Steps have been made with so many of the stacked items. The others go back."""
@@ -182,7 +184,7 @@ class Reader:
 
     def _close(self) -> None:
         self.note_use(0)
-        self.failure, self._ended = None, False
+        self._failure, self._ended = None, False
         if self._ahead and (bookmark := self.bookmark(self._next_step)).step == self._next_step and bookmark.state:
             # So that its owner, too, finds it where the run stopped.
             self._iterator.set_state(_decoded(bookmark.state))

@@ -44,6 +44,7 @@ class Stacker:
         arrays = [_on_host(name, leaf) for name, (_, leaf) in zip(self._names, named, strict=True)]
         self._given = [(array.shape, array.dtype) for array, _ in arrays]
         self._kinds = [_kind(*array) for array in arrays]
+        self._narrowed = {number for number, (array, _) in enumerate(arrays) if _is_narrowed(array)}
 
     def capacity(self) -> int:
         """How many items a stack may hold."""
@@ -60,12 +61,14 @@ class Stacker:
         return stack
 
     def write(self, stack: Stack, index: int, item: Tree) -> None:
-        for name, column, leaf in zip(self._names, stack.columns, self._checked(item), strict=True):
+        leaves = self._checked(item)
+        for column, leaf in zip(stack.columns, leaves, strict=True):
             column[index] = leaf
-            if leaf.itemsize > column.itemsize and leaf.dtype.kind in "iu" and (column[index] != leaf).any():
+        for number in self._narrowed:
+            if (stack.columns[number][index] != leaves[number]).any():
                 raise OverflowError(
-                    f"data gave {name} an integer that does not fit {column.dtype}, which JAX computes in. Subtract an "
-                    'offset in the loader, or call jax.config.update("jax_enable_x64", True).'
+                    f"data gave {self._names[number]} an integer that does not fit {self._kinds[number][1]}, which JAX "
+                    'computes in. Subtract an offset in the loader, or call jax.config.update("jax_enable_x64", True).'
                 )
 
     def _checked(self, item: Tree) -> list[np.ndarray]:
@@ -96,7 +99,13 @@ class Stacker:
                 f"data gave {self._names[number]} the dtype {found[2] or found[1]}, after {wanted[2] or wanted[1]}, "
                 "and the step is compiled for one dtype. Cast it in the loader."
             )
+        if _is_narrowed(array):
+            self._narrowed.add(number)
         return array
+
+
+def _is_narrowed(array: np.ndarray) -> bool:
+    return array.dtype.kind in "iu" and array.itemsize > _kind(array, None)[1].itemsize
 
 
 def _on_host(name: str, leaf: Any) -> tuple[np.ndarray, str | None]:

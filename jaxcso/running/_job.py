@@ -23,7 +23,7 @@ from jaxcso.running._data import Bookmark, Reader
 from jaxcso.running._history import History, Spacing
 from jaxcso.running._items import Stack
 from jaxcso.running._state import Result, RunState, state_of
-from jaxcso.running._step import Chunk, from_bits, most_cells
+from jaxcso.running._step import Chunk, doubts_of, most_cells
 
 _SCHEDULE_FREE = (optax.contrib.ScheduleFreeState,)
 
@@ -107,7 +107,7 @@ class Job:
         """The run so far. `found` names the host's doubts. `on_host` leaves the history there, and so copies no row."""
         state, fill = self.state, self._given_skeleton.fill
         read: Any = jnp.asarray if self.is_traced else np.asarray
-        doubts: dict[str, Any] = from_bits(read(state.causes), self._program.shapes.doubts)
+        doubts: dict[str, Any] = doubts_of(read(state.diverged_at), read(state.causes), self._program.shapes.doubts)
         doubts |= dict.fromkeys(found, np.True_)
         diverged = read(state.diverged_at) >= 0
         if state.search is not None:

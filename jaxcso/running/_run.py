@@ -170,38 +170,40 @@ def run(
 
 def _in_chunks(job: Job, saves: "Checkpoints | None", callback: Callback | None, progress: bool) -> dict[str, str]:
     """Makes the steps, and returns the failures that are the host's to find. However it stops, the work is kept."""
+    found: dict[str, str] = {}
     with contextlib.ExitStack() as stack:
-        # Entered first, so that a SIGTERM ends the process only after the folder is released.
+        # A SIGTERM is held back until this block is left, and ends the process then: after the save and the lock.
         request = stack.enter_context(_signals.deferred(sigterm=saves is not None))
         if saves is not None:
             stack.enter_context(saves.claimed())
             saves.resume()
-        error, found = None, {}
         try:
-            if saves is not None:
-                saves.refuse_another_job()
             if job.reader is not None:
                 job.reader.seek(job.history.steps, job.bookmark, request, is_finished=job.history.steps == job.steps)
-            with _progress_bar(progress, job) as bar:
-                found = _make_steps(job, saves, callback, request, bar)
-        except BaseException as caught:  # from a signal, the data, the callback or a call to the host
+            if not _make_steps(job, saves, callback, request, stack.enter_context(_progress_bar(progress, job))):
+                found["data_ended"] = doubts.message("data_ended")
+            error = None
+        except BaseException as caught:  # from a second Ctrl-C, the data, the callback or a call to the host
+            if job.is_lost:
+                raise
             error = caught
-        if job.is_lost:
-            raise error or RuntimeError("The run's state was deleted.")
+
         # A failed state must not push out the saves that a gentler optimizer could go on from.
-        if saves is not None and not job.has_failed and (trouble := saves.save()):
+        trouble = None if saves is None or job.has_failed else saves.save()
+        if trouble:
             found["not_saved"] = f"{trouble} Free some space, or pass this result as resume= with another checkpoint."
-            if error is not None or request.number:
-                warnings.warn(found["not_saved"], RuntimeWarning, stacklevel=3)
         if error is not None or request.number:
-            raise with_result(error or KeyboardInterrupt(), job.result())
+            error = with_result(error or KeyboardInterrupt(), job.result())
+            if saves is not None and job.history.steps and not job.has_failed:
+                error.add_note(trouble or f"It is saved in {saves.folder}, and the same call goes on from there.")
+            raise error
     return found
 
 
 def _make_steps(
     job: Job, saves: "Checkpoints | None", callback: Callback | None, request: _signals.Request, bar: Any
-) -> dict[str, str]:
-    """Each turn is one compiled chunk of about a third of a second. All processes leave at the same one."""
+) -> bool:
+    """Each turn is one compiled chunk of about a third of a second. It returns whether the data lasted."""
     reader, save_every = job.reader, None if saves is None else saves.every
     length, stopping = 1, job.has_failed
     while job.history.steps < job.steps and not stopping:
@@ -209,35 +211,32 @@ def _make_steps(
         stop = job.chunk_end(start, length, save_every)
         if reader is not None:
             items, count = reader.upcoming(stop - start, request)
-            if (stop := start + count) == start and reader.has_ended():
-                if reader.failure is not None:
-                    raise reader.failure
-                return {"data_ended": doubts.message("data_ended")}
+            if count == 0 and reader.has_ended():
+                return False
+            stop = start + count  # fewer if the loader is slow, and none if a signal came first
+
         if stop > start:
             value = job.advance(stop, items)
         if reader is not None and stop < job.steps:  # the chunk is still being computed, so the loader needs no thread
             reader.read_ahead(job.chunk_end(stop, length, save_every) - stop, request)
-        failed = job.has_failed  # this waits for the chunk
+        stopping = job.has_failed  # this waits for the chunk
         pace = (stop - start) / max(time.monotonic() - began, 1e-6)
 
         if bar is not None and stop > start:
             bar.set_postfix(value=f"{np.mean(np.asarray(value)):.4g}", refresh=False)
             bar.update(stop - start)
-        error, stopping = None, failed
-        if callback is not None and not failed and job.spacing.rows(start, stop, final=stop == job.steps):
-            try:
-                stopping = _asks_to_stop(callback, job.result(on_host=True))
-            except BaseException as caught:
-                error, stopping = caught, True
-        length = max(1, min(int(pace * _CHUNK_SECONDS), _MOST_GROWTH * length, 2**30))
-        votes = processes.votes(-length, stopping, request.number, saves is not None and saves.is_due()).max(axis=0)
-        length, request.number = -int(votes[0]), max(request.number, int(votes[2]))
-        stopping = bool(votes[1] or votes[2])
-        if error is not None:
-            raise error
-        if saves is not None and votes[3] and not stopping and stop < job.steps and (trouble := saves.save()):
+        asked: int = True
+        try:
+            has_row = job.spacing.rows(start, stop, final=stop == job.steps)
+            asked = bool(callback and has_row and not stopping and _asks_to_stop(callback, job.result(on_host=True)))
+        finally:  # all processes must leave at the same chunk, also if the callback raises in one of them
+            length = processes.least(max(1, min(int(pace * _CHUNK_SECONDS), _MOST_GROWTH * length, 2**30)))
+            signal, asked, is_due = processes.most(request.number, asked, saves is not None and saves.is_due())
+        request.number = max(request.number, signal)
+        stopping = bool(stopping or asked or signal or stop == job.steps)
+        if saves is not None and is_due and not stopping and (trouble := saves.save()):
             warnings.warn(f"{trouble} The run goes on, and earlier saves are intact.", RuntimeWarning, stacklevel=4)
-    return {}
+    return True
 
 
 def _asks_to_stop(callback: Callback, result: Result) -> bool:

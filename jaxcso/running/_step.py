@@ -127,9 +127,10 @@ class Loop:
 
         square = _squared_norm(gradient, info.value, unless_not_finite=moved)
         weight = jnp.ones(()) if self.weights is None else checks.scalar("weights", jnp.asarray(self.weights(t), float))
-        doubts = _doubts(info, square, None if self.weights is None else weight)
+        doubts = {name: jnp.any(flag) for name, flag in (info.doubts or {}).items()}
+        doubts |= {} if self.weights is None else {"weights": ~(jnp.isfinite(weight) & (weight >= 0))}
         healthy = state.diverged_at < 0
-        fails = healthy & functools.reduce(operator.or_, doubts.values())
+        fails = healthy & functools.reduce(operator.or_, doubts.values(), ~jnp.isfinite(square))
         output = state.running_output
         caps = {name: getattr(info, name) for name in CAPS}
         # Only the parameters freeze. Freezing the states would batch their counters under vmap.
@@ -139,7 +140,7 @@ class Loop:
             estimator_state=estimator_state,
             optimizer_state=optimizer_state,
             diverged_at=jnp.where(fails, t, state.diverged_at),
-            causes=jnp.where(fails, _as_bits(doubts), state.causes),
+            causes=jnp.where(fails, _as_bits(doubts), state.causes) if doubts else state.causes,
             running_output=output and output.add(x, jnp.where(healthy, weight, 0), uniform),
             capped={
                 name: n if caps[name] is None else n + jnp.any(caps[name]).astype(jnp.int32)
@@ -226,8 +227,10 @@ def most_cells(length: int, cell: int) -> int:
     return (length + cell - 2) // cell + 1
 
 
-def from_bits(causes: Any, names: dict[str, None]) -> Doubts:
-    return {name: causes & np.uint32(1 << bit) != 0 for bit, name in enumerate(sorted(names))}
+def doubts_of(diverged_at: Any, causes: Any, names: dict[str, None]) -> Doubts:
+    """A step that failed with no doubt of its own has diverged."""
+    named = {name: causes & np.uint32(1 << bit) != 0 for bit, name in enumerate(sorted(names))}
+    return {"diverged": (diverged_at >= 0) & (causes == 0)} | named
 
 
 def _as_bits(doubts: Doubts) -> jax.Array:
@@ -235,13 +238,6 @@ def _as_bits(doubts: Doubts) -> jax.Array:
         raise ValueError(f"The run has {len(doubts)} doubts, and can tell {_MOST_DOUBTS} apart. Merge some of info's.")
     bits = (doubts[name].astype(jnp.uint32) << bit for bit, name in enumerate(sorted(doubts)))
     return functools.reduce(operator.or_, bits)
-
-
-def _doubts(info: Info, square: jax.Array, weight: jax.Array | None) -> Doubts:
-    """Why the step fails, if it does. An estimate that names its cause is NaN, and that is then no second one."""
-    doubts = {name: jnp.any(flag) for name, flag in (info.doubts or {}).items()}
-    doubts["diverged"] = ~functools.reduce(operator.or_, doubts.values(), jnp.isfinite(square))
-    return doubts if weight is None else doubts | {"weights": ~(jnp.isfinite(weight) & (weight >= 0))}
 
 
 @trees.mixes_dtypes

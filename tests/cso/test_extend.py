@@ -113,9 +113,9 @@ def test_its_state_is_carried_through_a_checkpoint_that_knows_its_settings(tmp_p
 
 INFO = jaxcso.Info(0.0, 1)
 MISTAKES = {
-    r"Return \(gradient, state, info\)": lambda oracle, batch, x, state: oracle.mean_gradient(plug_in, x, batch),
-    r"gradient of shapes \(2,\)": lambda oracle, batch, x, state: (jnp.ones(2), state, INFO),
-    r"state of shapes": lambda oracle, batch, x, state: (x, x, INFO),
+    r"Return \(gradient, state, jaxcso.Info\)": lambda oracle, batch, x, state: oracle.mean_gradient(plug_in, x, batch),
+    r"a gradient that is laid out wrongly: it is \[2\]": lambda oracle, batch, x, state: (jnp.ones(2), state, INFO),
+    r"a state that is laid out wrongly": lambda oracle, batch, x, state: (x, x, INFO),
     r"loss.*\(value, extras\)": lambda oracle, batch, x, state: oracle.mean_gradient(lambda *_: x, x, batch),
     r"etas has 3 draws": lambda oracle, batch, x, state: oracle.mean_gradient(
         lambda oracle, x, xi, etas: plug_in(oracle, x, xi, etas[::2]), x, batch

@@ -250,20 +250,26 @@ def test_another_run_is_refused_and_the_folder_left_untouched(folder, changes, m
 
 
 def test_the_same_problem_written_anew_goes_on_at_a_new_rate(folder):
-    slower = {"optimizer": optax.sgd(0.001, momentum=0.5), "estimator": soba(outer_loss=outer(size=lambda z: z**2))}
+    def rewritten(x, y, batch):
+        penalty, _unused = x["scale"] ** 2, jnp.abs(y)
+        return jnp.sum((y - 1) ** 2) / 2 + penalty
+
+    slower = {"optimizer": optax.sgd(0.001, momentum=0.5), "estimator": soba(outer_loss=rewritten)}
     chex.assert_trees_all_equal(run(1000, checkpoint=folder, **slower), run(1000, resume=run(700), **slower))
 
 
 def test_data_is_told_from_other_data_but_not_from_its_rounding_and_a_refusal_hands_over_the_save(tmp_path):
-    rows = np.random.default_rng(0).normal(size=(1000, 2)).astype(np.float32)
+    rows = (np.random.default_rng(0).normal(size=(1000, 2)) * [1e4, 1e-4]).astype(np.float32)
+    one_entry = rows.copy()
+    one_entry[5, 1] *= 1.1
 
     def fit(rows, steps, **options):
-        return run(steps, estimator=soba(outer_loss=outer(rows)), optimizer=optax.sgd(1e-5), **options)
+        return run(steps, estimator=soba(outer_loss=jax.jit(outer(rows))), optimizer=optax.sgd(1e-9), **options)
 
     fit(rows, 2, checkpoint=tmp_path)
-    saved = fit(np.nextafter(rows, 9), 3, checkpoint=tmp_path)
-    for other in (rows[::-1], np.concatenate([rows[:-1], [[0.0, 0.0]]], dtype=np.float32)):
-        with pytest.raises(ValueError, match="other data") as caught:
+    saved = fit(np.nextafter(rows, np.inf), 3, checkpoint=tmp_path)
+    for other in (rows[::-1], one_entry, rows * np.float32([1, 2])):
+        with pytest.raises(ValueError, match=r"other data.*resume=") as caught:
             fit(other, 4, checkpoint=tmp_path)
         chex.assert_trees_all_equal(state_of(caught.value.result), state_of(saved))
 
