@@ -101,7 +101,7 @@ def scores(settings: Settings, method: str, data: tuple[Rows, Rows], seed: int, 
         return problem.unrolled_scores(inner, key)
     trained = jaxcso.solve_inner(problem, inner, jnp.ones(settings.rows), key)
     if method == "influence":
-        return problem.influence_scores(trained, damping=damping, tolerance=TOLERANCE)
+        return problem.influence_scores(trained, damping=damping, tolerance=TOLERANCE, inexact=True)
 
     def dot_products(test_row: Rows) -> jax.Array:
         return jax.jvp(lambda network: loss(network, data[0]), (trained,), (jax.grad(loss)(trained, test_row),))[1]

@@ -99,11 +99,13 @@ def build(settings: Settings, method: str, rate: float) -> tuple[jaxcso.Estimato
         case "stocbio":
             estimator = jaxcso.stocbio(problem, inner, steps=steps, step_size=INNER_RATE)
         case "aid-cg":
-            estimator = jaxcso.aid(problem, inner, steps=steps)
+            estimator = jaxcso.aid(problem, inner, steps=steps, inexact=True)
         case "aid-fp":
-            estimator = jaxcso.aid(problem, inner, solver="fixed_point", steps=steps, step_size=INNER_RATE)
+            estimator = jaxcso.aid(
+                problem, inner, solver="fixed_point", steps=steps, step_size=INNER_RATE, inexact=True
+            )
         case "aid-fd":
-            estimator = jaxcso.aid(problem, inner, steps=steps, hessian="finite_difference")
+            estimator = jaxcso.aid(problem, inner, steps=steps, hessian="finite_difference", inexact=True)
         case _:
             estimator = jaxcso.pzobo(problem, inner, smoothing=SMOOTHING, distribution=method.removeprefix("pzobo-"))
     return estimator, decaying_adam(rate, settings.steps)

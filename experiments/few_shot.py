@@ -162,7 +162,7 @@ def build(settings: Settings, method: str, rate: float) -> tuple[jaxcso.Estimato
             case "direct" | "ridge-direct":
                 return jaxcso.direct(problem, inner)
             case "aid-cg":
-                return jaxcso.aid(problem, inner, steps=CG_STEPS)
+                return jaxcso.aid(problem, inner, steps=CG_STEPS, inexact=True)
             case "anil" | "maml" | "ridge-itd":
                 return jaxcso.itd(problem, inner)
         return jaxcso.pzobo(problem, inner, smoothing=SMOOTHING, distribution=method.removeprefix("pzobo-"))

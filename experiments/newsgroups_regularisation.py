@@ -87,9 +87,11 @@ def make_estimator(problem: jaxcso.BilevelProblem, method: str, inner_steps: int
         case "hozog":
             return jaxcso.hozog(problem, inner, smoothing=SMOOTHING)
         case "aid-fp":
-            return jaxcso.aid(problem, inner, solver="fixed_point", steps=inner_steps, step_size=INNER_RATE)
+            return jaxcso.aid(
+                problem, inner, solver="fixed_point", steps=inner_steps, step_size=INNER_RATE, inexact=True
+            )
         case "aid-cg":
-            return jaxcso.aid(problem, inner, steps=inner_steps)
+            return jaxcso.aid(problem, inner, steps=inner_steps, inexact=True)
         case "itd":
             return jaxcso.itd(problem, inner)
     return jaxcso.direct(problem, inner)  # zero here: the weights train, and the penalties stay

@@ -154,7 +154,7 @@ def build_estimator(model: Model, method: str, directions: int) -> jaxcso.Estima
     problem, inner, _ = build_problem(model, is_solved(method))
     pzobo = functools.partial(jaxcso.pzobo, problem, inner, directions=directions, smoothing=model.smoothing)
     orthogonal = functools.partial(pzobo, directions=ORTHOGONAL_DIRECTIONS, distribution="orthogonal")
-    aid = functools.partial(jaxcso.aid, problem, inner)
+    aid = functools.partial(jaxcso.aid, problem, inner, inexact=True)
     fixed_point = functools.partial(aid, solver="fixed_point", steps=inner.steps, step_size=model.inner_rate)
     builders: dict[str, Callable[[], jaxcso.Estimator]] = {
         "pzobo": pzobo,

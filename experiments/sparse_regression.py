@@ -135,7 +135,7 @@ def validation_loss(folds: Fold, log_penalty: Any) -> float:
 def descend(folds: Fold, start: jax.Array, steps: int) -> dict[str, Any]:
     inner = jaxcso.ProximalGradient(MOST_STEPS, tolerance=TOLERANCE, warm_start=True)
     estimator = jaxcso.over_tasks(
-        lambda fold: jaxcso.aid(lasso(fold), inner, steps=MOST_STEPS, tolerance=1e-6, warm_start=True),
+        lambda fold: jaxcso.aid(lasso(fold), inner, steps=MOST_STEPS, tolerance=1e-6, warm_start=True, inexact=True),
         batch=folds,
         chunk_size=1,
         carry_state=True,
@@ -151,7 +151,7 @@ def tune(folds: Fold, start: Any, solves: int) -> tuple[np.ndarray, int]:
     """
     with jax.enable_x64(True):
         history = jax.tree.map(np.asarray, descend(folds, np.asarray(start), solves))
-    if history["inner_capped"].any() or history["linear_capped"].any():  # under jit, `run` cannot warn of it
+    if history["inner_capped"].any() or history["linear_capped"].any():  # inexact solves are not judged
         raise harness.StudyError(f"a solve missed its tolerance in {MOST_STEPS} steps; try fewer --solves")
     spent = np.cumsum(history["estimates"])
     points = np.concatenate([[start], history["x"]])

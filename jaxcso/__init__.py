@@ -28,6 +28,7 @@ from jaxcso.bilevel.methods._soba import soba
 from jaxcso.bilevel.methods._stocbio import stocbio
 from jaxcso.bilevel.solvers._black_box import BlackBox
 from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+from jaxcso.bilevel.solvers._newton import Newton
 from jaxcso.bilevel.solvers._proximal_gradient import ProximalGradient
 from jaxcso.bilevel.solvers._solver import Solver
 from jaxcso.cso._problem import CSOProblem
@@ -65,6 +66,7 @@ __all__ = [
     "InnerLoop",
     "Interrupted",
     "NestedDiagnosis",
+    "Newton",
     "ProximalGradient",
     "Result",
     "Solver",

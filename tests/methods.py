@@ -216,6 +216,13 @@ def sample_average(problem, key=None, **options):
     return jaxcso.Estimator(lambda x: (), estimate)
 
 
+def checked_aid(problem, **options):
+    """It refuses a random sampler, so the noise becomes rows, in batches that do not divide them."""
+    if callable(problem.sample_inner):
+        problem = dataclasses.replace(problem, sample_inner=jaxcso.epochs({"tilt": NOISES + 2}, 2))
+    return jaxcso.aid(problem, **options)
+
+
 def nested(function, settings, expected, repeats=40_000, **options):
     return Method(Nested, function, lambda case: settings, expected, repeats=repeats, **options)
 
@@ -274,7 +281,7 @@ def penalty(case):
 
 
 NOISES = np.array([-1.0, 0.25, 0.75])
-DIFFERENCES = {"hessian": "finite_difference"}
+DIFFERENCES, INEXACT = {"hessian": "finite_difference"}, {"inexact": True}
 zeroth_order = functools.partial(bilevel, repeats=10_000, differences=True, scales=ROUGH_BUT_ALIKE)
 
 METHODS = {
@@ -303,9 +310,10 @@ METHODS = {
     "direct": bilevel(jaxcso.direct, cold, expected=lambda case: case.f_x),
     "itd": bilevel(jaxcso.itd, cold),
     "itd-forward": bilevel(jaxcso.itd, cold, {"mode": "forward"}),
-    "aid-cg": bilevel(jaxcso.aid, cold, conjugate_gradients),
-    "aid-cg-differences": bilevel(jaxcso.aid, cold, conjugate_gradients, DIFFERENCES, differences=True),
-    "aid-fixed-point": bilevel(jaxcso.aid, cold, series, {"solver": "fixed_point"}),
+    "aid": bilevel(checked_aid, differences=True),
+    "aid-cg": bilevel(jaxcso.aid, INEXACT, cold, conjugate_gradients),
+    "aid-cg-differences": bilevel(jaxcso.aid, INEXACT, cold, conjugate_gradients, DIFFERENCES, differences=True),
+    "aid-fixed-point": bilevel(jaxcso.aid, INEXACT, cold, series, {"solver": "fixed_point"}),
     "stocbio": bilevel(jaxcso.stocbio, cold, series),
     "amigo": bilevel(jaxcso.amigo, warm, rate, {"steps": 3}, settle=20),
     "darts": bilevel(

@@ -105,6 +105,7 @@ NESTED_OPTIONS = {
     "contrastive": functools.partial(information_gain, contrastive=True),
 }
 SOLVER_OPTIONS = {
+    "newton": lambda case: {"inner": jaxcso.Newton(warm_start=False)},
     "proximal gradient": proximal_gradient,
     "solver": lambda case: exact_solver(case, jnp, jaxcso.Solver),
     "black box": black_box,
@@ -115,13 +116,14 @@ SOLVER_OPTIONS = {
 OPTIONS = {"plain": plain} | NESTED_OPTIONS | SOLVER_OPTIONS
 
 UNROLLED, SINGLE_LOOP = ("itd", "itd-forward", "rtho"), ("soba", "saba", "darts")
-TAKE_A_SOLVER = ("aid-cg", "stocbio", "amigo", "pzobo", "hozog", *UNROLLED, "f2sa-central", "direct", "bome")
+TAKE_A_SOLVER = ("aid", "aid-cg", "stocbio", "amigo", "pzobo", "hozog", *UNROLLED, "f2sa-central", "direct", "bome")
 REFUSALS = [  # (methods, options, the cause that the error names)
     (("saa", "sox", "msvr", "own"), ("stratified", "stratified inner_count"), "stratified"),
     (("msvr",), ("proposal", "contrastive"), "logmeanexp.*Use sox"),
     (("sox",), ("contrastive",), "leave out contrastive"),
-    (("f2sa-central",), ("proximal gradient", "solver", "black box"), "Pass an InnerLoop, since f2sa solves"),
+    (("f2sa-central",), ("newton", "proximal gradient", "solver", "black box"), "Pass an InnerLoop, since f2sa solves"),
     (UNROLLED, ("black box",), "inner is a BlackBox, and .* needs derivatives of the solver. Use aid"),
+    (UNROLLED, ("newton",), "inner is a Newton, whose steps .* cannot differentiate. Use aid"),
     (UNROLLED, ("tolerance",), "inner has a tolerance, and .* cannot differentiate .* Leave it out"),
     (("bome", "f2sa-central", *SINGLE_LOOP), ("prox",), "inner_prox, which .* would ignore. Use aid"),
     (("bome",), ("one long run",), "inner has carry_state, but bome moves y itself.* Leave carry_state out"),

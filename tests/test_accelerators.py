@@ -70,7 +70,7 @@ def test_no_cpu_workaround_reaches_an_accelerator(choose, name):
 
 def test_a_short_linear_solve_is_a_scan(choose):
     choose("gpu")
-    estimator, x = jaxcso.aid(quadratic(), descent(), steps=5), jnp.ones(3)
+    estimator, x = jaxcso.aid(quadratic(), descent(), steps=5, inexact=True), jnp.ones(3)
     assert not list(loops_around(jax.make_jaxpr(estimator.estimate)(KEY, x, estimator.init(x)).jaxpr, "while"))
     assert_close(jax.jit(estimator.estimate)(KEY, x, estimator.init(x))[0], np.array([1, 0.25, 0.0625]))
 

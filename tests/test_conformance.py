@@ -139,11 +139,6 @@ def natural_descent(case):
     return optax.stateless(lambda gradient, x: jax.tree.map(lambda rate, slope: -rate * slope, rates, gradient))
 
 
-def unjudged(estimator):
-    """These runs are too short for a y that is carried to settle."""
-    return dataclasses.replace(estimator, review=None)
-
-
 def mesh_of(devices):
     return jax.make_mesh((devices,), ("devices",), devices=jax.devices("cpu")[:devices])
 
@@ -156,7 +151,7 @@ def test_chunks_a_mesh_a_checkpoint_and_the_rewrites_change_nothing(name, option
         whole, chunked = build(), build(chunk_size=2)
     else:
         case = rough(name, "with an integer", noisy=True)
-        whole = chunked = unjudged(METHODS[name].build(case))
+        whole = chunked = METHODS[name].build(case)
     options = {"optimizer": natural_descent(case), "x0": case.x, "key": KEY, "record_every": 3}
     for steps in (1, 3):
         result = jaxcso.run(chunked, steps=steps, mesh=mesh_of(4), checkpoint=tmp_path, **options)
@@ -196,7 +191,7 @@ def test_over_tasks_under_vmap_is_the_mean_of_nested_tasks(name, option):
 @pytest.mark.parametrize(("name", "option"), BILEVEL_PAIRS)
 def test_bilevel_tasks_on_a_mesh_and_through_a_checkpoint_give_the_exact_answer(name, option, tmp_path, strict):
     method, (case, build) = METHODS[name], prepare(name, option)
-    estimator = unjudged(jaxcso.over_tasks(lambda task: build(), batch=jnp.zeros(3), carry_state=True))
+    estimator = jaxcso.over_tasks(lambda task: build(), batch=jnp.zeros(3), carry_state=True)
     keep_gradient = optax.chain(optax.trace(decay=0.0), optax.set_to_zero())
     total = max(2, method.steps_on(case)) if option == "plain" else 2
     options = {"key": KEY, "mesh": mesh_of(2), "checkpoint": tmp_path, "record_every": total}

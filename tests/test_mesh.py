@@ -45,7 +45,7 @@ SPLIT = {
     "tasks": lambda n: jaxcso.over_tasks(
         lambda t: jaxcso.itd(regression(target=t), descent(2)), jax.random.uniform, tasks=n
     ),
-    "batches": lambda n: jaxcso.aid(regression(rows=64 * n), descent(2), steps=2),
+    "batches": lambda n: jaxcso.aid(regression(rows=64 * n), descent(2), steps=2, inexact=True),
 }
 OTHERS = {
     "chunks": lambda n: jaxcso.jackknife(NESTED, inner_samples=4, outer_samples=2 * n, chunk_size=3),

@@ -46,7 +46,7 @@ def halving_estimators():
     return {
         "bsgd": jaxcso.bsgd(nested, inner_samples=1),
         "itd": jaxcso.itd(meta, descent(1, 0.5)),
-        "aid": jaxcso.aid(implicit, descent(1, 0.5), steps=2, hessian="finite_difference"),
+        "aid": jaxcso.aid(implicit, descent(1, 0.5), steps=2, hessian="finite_difference", inexact=True),
         "tasks": jaxcso.over_tasks(lambda task: jaxcso.itd(meta, descent(1, 0.5)), batch=np.zeros(2)),
     }
 
@@ -185,7 +185,9 @@ def test_dropout_masks_differ_between_steps_and_tasks_and_one_key_reproduces_a_r
 
 @pytest.mark.parametrize("hessian", ["exact", "finite_difference"])
 def test_a_dropout_mask_stays_fixed_within_a_cg_solve_and_a_difference(hessian):
-    _, _, info = estimate(jaxcso.aid(with_dropout(), descent(5, 0.1), steps=3, hessian=hessian), jnp.ones(3))
+    _, _, info = estimate(
+        jaxcso.aid(with_dropout(), descent(5, 0.1), steps=3, hessian=hessian, inexact=True), jnp.ones(3)
+    )
     assert info.linear_residual < 1e-3
 
 
@@ -215,7 +217,9 @@ def test_sparse_data_is_never_made_dense():
         inner_loss=lambda x, y, batch: jnp.sum((batch @ jnp.pad(y, (0, size - 3))) ** 2) / 2 - x @ y,
         sample_inner=jaxcso.deterministic(lambda key: matrix * 1.0),
     )
-    result = jaxcso.run(jaxcso.aid(problem, descent(30, 0.4), steps=3), optax.sgd(1.0), jnp.ones(3), key=KEY, steps=1)
+    result = jaxcso.run(
+        jaxcso.aid(problem, descent(30, 0.4), steps=3, inexact=True), optax.sgd(1.0), jnp.ones(3), key=KEY, steps=1
+    )
     assert_close(1 - result.params, HYPERGRADIENT, 1e-4)
 
 

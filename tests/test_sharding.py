@@ -11,8 +11,6 @@ import jaxcso
 from jaxcso._tracing.program import Program
 from tests.support import KEY, assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:The inner residual")  # a few steps solve nothing
-
 WIDTH, CPUS = 256, jax.devices("cpu")
 MESHES = {
     "automatic": jax.make_mesh((4,), ("model",), (AxisType.Auto,), devices=CPUS),
@@ -50,7 +48,7 @@ NESTED = jaxcso.CSOProblem(
     sample, lambda key, xi: xi + sample(key), lambda x, xi, eta: loss(x, eta), lambda x, xi, u: u**2
 )
 METHODS = {
-    "aid": lambda: jaxcso.aid(BILEVEL, WARM, steps=2, warm_start=True),
+    "aid": lambda: jaxcso.aid(BILEVEL, WARM, steps=2, warm_start=True, inexact=True),
     "soba": lambda: jaxcso.soba(BILEVEL, step_size=0.3),
     "itd": lambda: jaxcso.itd(BILEVEL, jaxcso.InnerLoop(optax.sgd(0.5), 2)),
     "pzobo": lambda: jaxcso.pzobo(BILEVEL, WARM, smoothing=0.1, distribution="unit"),
@@ -91,6 +89,20 @@ def test_run_keeps_everything_sharded_in_a_quarter_of_the_memory(method, axes, m
     assert_close(split, alone, 1e-3)
     assert_sharded(split, copies=7)
     assert used[1] < 0.3 * used[0]
+
+
+@pytest.mark.slow
+def test_a_checked_gradient_is_the_same_when_sharded():
+    rows = sample(KEY)
+    problem = jaxcso.BilevelProblem(
+        lambda x, y, _: pulled(x, y, rows), lambda x, y, _: loss(y, rows), optax.tree.zeros_like
+    )
+    alone, split = (
+        jaxcso.run(jaxcso.aid(problem), optax.sgd(1.0), x0, key=KEY, steps=1)
+        for x0 in (X0, sharded(MESHES["explicit"]))
+    )
+    assert_close(split.params, alone.params, 1e-3)
+    assert_sharded(split, copies=3)
 
 
 @pytest.mark.slow
@@ -163,7 +175,9 @@ def test_y_may_be_sharded_while_x_is_one_number(how):
             sample_inner=sample,
             sample_outer=sample,
         )
-        return jaxcso.run(jaxcso.aid(problem, WARM, steps=2, warm_start=True), ADAM, 0.0, key=KEY, steps=2, mesh=mesh)
+        return jaxcso.run(
+            jaxcso.aid(problem, WARM, steps=2, warm_start=True, inexact=True), ADAM, 0.0, key=KEY, steps=2, mesh=mesh
+        )
 
     split = solve(lambda x: jax.lax.with_sharding_constraint(X0, shardings) if how == "constrained" else y0, mesh)
     assert_sharded(split, copies=3)

@@ -1,6 +1,3 @@
-import dataclasses
-
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +42,7 @@ def test_proximal_maml_over_sampled_tasks():
             lambda x, y, batch: (y - target) ** 2 / 2,
             lambda x: x,
         )
-        return jaxcso.aid(problem, descent(1, 0.5), steps=1)
+        return jaxcso.aid(problem, descent(1, 0.5), steps=1, inexact=True)
 
     estimator = jaxcso.over_tasks(proximal, lambda key: 3 + jax.random.normal(key), tasks=4)
     samples = gradients(estimator, 1.0, 2000)
@@ -80,7 +77,7 @@ def test_chunks_bound_the_memory():
         jaxcso.soba(quadratic(), step_size=0.1),
         jaxcso.darts(quadratic(), step_size=0.1),
         jaxcso.amigo(quadratic(), descent(), steps=1, step_size=0.1),
-        jaxcso.aid(quadratic(), descent(), steps=1, warm_start=True),
+        jaxcso.aid(quadratic(), descent(), steps=1, warm_start=True, inexact=True),
         jaxcso.pzobo(quadratic(), descent(warm_start=True)),
         jaxcso.bsgd(lower_bound(), inner_samples=lambda count: count + 1, max_inner_samples=9),
     ],
@@ -106,7 +103,7 @@ def fold(target):
     problem = jaxcso.BilevelProblem(
         lambda x, y, batch: (y - x - target) ** 2 / 2, lambda x, y, batch: y**2 / 2, lambda x: jnp.zeros(())
     )
-    return jaxcso.aid(problem, descent(1, 0.5, warm_start=True), steps=1)
+    return jaxcso.aid(problem, descent(1, 0.5, warm_start=True), steps=1, inexact=True)
 
 
 @pytest.mark.slow
@@ -114,7 +111,6 @@ def fold(target):
 def test_each_task_carries_its_own_warm_start(chunk_size, devices):
     estimator = jaxcso.over_tasks(fold, batch=TARGETS, chunk_size=chunk_size, carry_state=True)
     mesh = jax.make_mesh((devices,), ("devices",), devices=jax.devices("cpu")[:devices]) if devices > 1 else None
-    estimator = dataclasses.replace(estimator, review=None)  # one inner step is too few for it
     result = jaxcso.run(estimator, optax.sgd(0.5), 1.0, key=KEY, steps=3, mesh=mesh)
     x, y = 1.0, np.zeros(5)
     for _ in range(3):
@@ -165,18 +161,9 @@ def test_sampled_tasks_cannot_carry_a_state_or_ignore_their_key():
         jaxcso.over_tasks(maml, lambda key: np.random.default_rng(0).normal(), tasks=2).init(0.0)
 
 
-@pytest.mark.parametrize("carry_state", [False, True])
-def test_one_capped_task_shows_and_a_doubt_needs_every_task(carry_state):
-    def reviewed(task):
-        def review(key, x0, x, state, history):
-            return {"all": x > x0, "some": task > 0, "own": (state == task) if carry_state else state is None}
-
-        return tally(task, review=review)
-
-    estimator = jaxcso.over_tasks(reviewed, batch=TARGETS, chunk_size=2, carry_state=carry_state)
-    _, state, info = estimate(estimator, 1.0)
+def test_one_capped_task_shows():
+    _, _, info = estimate(jaxcso.over_tasks(tally, batch=TARGETS, chunk_size=2), 1.0)
     assert (info.inner_capped, info.linear_capped) == (1, None)
-    chex.assert_trees_all_equal(estimator.review(KEY, 0.0, 1.0, state, {}), {"all": True, "some": False, "own": True})
 
 
 def test_only_given_tasks_of_deterministic_estimators_are_deterministic():

@@ -58,7 +58,7 @@ def estimator(options: Options, folds: Fold) -> jaxcso.Estimator:
     )
     linear: dict[str, Any] = {"tolerance": options.linear_tolerance, "warm_start": options.warm_start}
     return jaxcso.over_tasks(
-        lambda fold: jaxcso.aid(sparse_regression.lasso(fold), inner, steps=MOST_STEPS, **linear),
+        lambda fold: jaxcso.aid(sparse_regression.lasso(fold), inner, steps=MOST_STEPS, inexact=True, **linear),
         batch=folds,
         chunk_size=1,
         carry_state=options.warm_start,

@@ -65,7 +65,7 @@ def sharding(rounds: int) -> list[Row]:
         sample_outer=sample,
     )
     inner = jaxcso.InnerLoop(optax.adam(1e-3), 5, warm_start=True, carry_state=True)
-    estimator = jaxcso.aid(problem, inner, steps=5, warm_start=True)
+    estimator = jaxcso.aid(problem, inner, steps=5, warm_start=True, inexact=True)
     train = jax.jit(lambda x0: jaxcso.run(estimator, ADAM, x0, key=KEY, steps=100, output="average"))
     mesh = jax.make_mesh((devices,), ("model",))
     sizes = []

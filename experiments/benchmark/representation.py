@@ -150,7 +150,11 @@ def workloads_in(name: str, form: Any) -> list[Workload]:
     inner, eager = jaxcso.InnerLoop(optax.sgd(INNER_RATE), INNER_STEPS), in_pytorch(form)
     ours = functools.partial(contenders.library, optimizer=ADAM, x0=X0, steps=STEPS)
     pzobo = [ours(jaxcso.pzobo(problem, inner, smoothing=SMOOTHING))]
-    aid = [ours(jaxcso.aid(problem, inner, steps=LINEAR_STEPS)), with_jaxopt(form, True), with_optimistix(form, True)]
+    aid = [
+        ours(jaxcso.aid(problem, inner, steps=LINEAR_STEPS, inexact=True)),
+        with_jaxopt(form, True),
+        with_optimistix(form, True),
+    ]
     itd = [ours(jaxcso.itd(problem, inner)), with_jaxopt(form, False), with_optimistix(form, False)]
     return [
         Workload(f"PZOBO, {name}", pzobo + eager["pzobo"], 1e-2),

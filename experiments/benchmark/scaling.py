@@ -37,6 +37,7 @@ def bilevel(method: Callable[..., jaxcso.Estimator], size: int = 2000, inner_ste
     return method(problem, jaxcso.InnerLoop(optax.sgd(0.1), inner_steps), **options), jnp.linspace(0, 1, size)
 
 
+AID_CG = functools.partial(jaxcso.aid, steps=5, inexact=True)
 GROWING: dict[str, tuple[Callable[[int], Case], int, int]] = {  # the case, its smaller size, and the steps to time
     "bsgd: inner samples": (lambda n: nested(inner_samples=n), 1000, 300),
     "bsgd: outer samples": (lambda n: nested(outer_samples=n), 100, 200),
@@ -45,8 +46,8 @@ GROWING: dict[str, tuple[Callable[[int], Case], int, int]] = {  # the case, its 
     "pzobo: directions, chunk_size=10": (lambda n: bilevel(jaxcso.pzobo, directions=n, chunk_size=10), 20, 30),
     "pzobo: inner steps": (lambda n: bilevel(jaxcso.pzobo, inner_steps=n), 100, 200),
     "pzobo: parameters": (lambda n: bilevel(jaxcso.pzobo, size=n), 10_000, 100),
-    "aid: inner steps": (lambda n: bilevel(jaxcso.aid, inner_steps=n, steps=5), 100, 200),
-    "aid: parameters": (lambda n: bilevel(jaxcso.aid, size=n, steps=5), 10_000, 100),
+    "aid: inner steps": (lambda n: bilevel(AID_CG, inner_steps=n), 100, 200),
+    "aid: parameters": (lambda n: bilevel(AID_CG, size=n), 10_000, 100),
     "itd: inner steps": (lambda n: bilevel(jaxcso.itd, inner_steps=n), 100, 50),
     "itd, checkpointed: inner steps": (lambda n: bilevel(jaxcso.itd, inner_steps=n, checkpoint=True), 100, 50),
 }
@@ -104,7 +105,7 @@ def first(train: Callable[[], Any]) -> float:
 
 
 def many_leaves(rounds: int) -> list[Row]:
-    return [{"first call": "aid, 1,000 leaves", "seconds": f"{first(with_leaves(jaxcso.aid, 1000, steps=5)):.0f}"}]
+    return [{"first call": "aid, 1,000 leaves", "seconds": f"{first(with_leaves(AID_CG, 1000)):.0f}"}]
 
 
 def first_calls(rounds: int) -> list[Row]:
@@ -123,7 +124,7 @@ def first_calls(rounds: int) -> list[Row]:
     comparisons: dict[str, Callable[[], list[Callable[[], Any]]]] = {
         "logistic: jaxcso, over the hand-written scan": lambda: [each.train for each in logistic.pair(10)],
         "sine MAML: jaxcso, over the hand-written scan": lambda: [each.train for each in sine.pair(10)],
-        "100 leaves: aid, over itd": lambda: [with_leaves(jaxcso.aid, 100, steps=5), with_leaves(jaxcso.itd, 100)],
+        "100 leaves: aid, over itd": lambda: [with_leaves(AID_CG, 100), with_leaves(jaxcso.itd, 100)],
         "400 MB of closed-over data, over 40 kB": lambda: [with_data(table) for table in tables],
     }
     rows = []

@@ -12,7 +12,7 @@ import numpy as np
 from jaxcso._backend import mesh, sharding
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree, split_parameters
-from jaxcso._core.protocol import Doubts, Estimate, Estimator, MeanSamples, plain_settings
+from jaxcso._core.protocol import Estimate, Estimator, MeanSamples, plain_settings
 
 
 def build_estimator(
@@ -25,7 +25,6 @@ def build_estimator(
     samples: float | MeanSamples | None,
     stateful: bool = False,
     deterministic: bool = False,
-    review: Callable[[jax.Array, Tree, Tree, Skeleton, Any, dict[str, Any]], Doubts] | None = None,
 ) -> Estimator:
     """An estimator from a method that sees x as its floats and a skeleton, and returns a gradient for the floats."""
 
@@ -50,13 +49,6 @@ def build_estimator(
         floats, skeleton = split_parameters(x, "x")
         return sharding.sharded_like(mesh.with_automatic_axes(init, floats, skeleton, like=floats), floats)
 
-    def review_trees(key: jax.Array, x0: Tree, x: Tree, state: Any, history: dict[str, Any]) -> Doubts:
-        assert review is not None
-        start, (floats, skeleton) = split_parameters(x0, "x0")[0], split_parameters(x, "x")
-        return mesh.with_automatic_axes(
-            review, checks.key(key), start, floats, skeleton, state, history, like=(floats, state)
-        )
-
     return Estimator(
         init_from_tree,
         lambda key, x, state: apply_to_tree(draw_from_key(key), x, state),
@@ -67,7 +59,6 @@ def build_estimator(
         settings=plain_settings(settings),
         mean_samples=samples if samples is None or callable(samples) else functools.partial(_constant, samples),
         deterministic=deterministic,
-        review=None if review is None else review_trees,
     )
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._core.partition import is_traced
+from jaxcso._core import trees
+from jaxcso._core.partition import Tree, is_traced
 
 
 class Failed(RuntimeError):
@@ -21,8 +23,6 @@ class Failed(RuntimeError):
         self.result, self.doubts = result, doubts
 
 
-CAPS = ("inner_capped", "linear_capped")  # fields of `Info`, which `run` counts over all steps
-
 MESSAGES: dict[str, str] = {
     "diverged": (
         "The update, or the gradient's squared norm, was not finite. Lower the optimizer's rate, or the method's own "
@@ -36,40 +36,69 @@ MESSAGES: dict[str, str] = {
     "weights": "weights gave a negative or non-finite weight, or none above zero. Return finite ones, zero or more.",
     "data_ended": "data ended before steps. Repeat the data, as Grain's .repeat() does, or lower steps.",
     "inner_capped": (
-        "The inner solve reached its cap on steps before its tolerance, so the gradients are less exact than was asked "
-        'for. Raise the inner solver\'s steps, or loosen its tolerance. See result.history["inner_residual"].'
+        "The inner solve reached its cap on steps before its tolerance. Raise the solver's steps, loosen its "
+        "tolerance, or solve with jaxcso.Newton(), which needs neither."
     ),
     "linear_capped": (
-        "The linear solve reached its cap on steps before its tolerance, so the gradients are less exact than was "
-        'asked for. Raise steps, loosen tolerance, or pass a preconditioner. See result.history["linear_residual"].'
+        "The linear solve ran out of steps before it was accurate. Pass a preconditioner or damping, or use float64. "
+        "With inexact=True, raise steps."
     ),
-    "inner_solution": (
-        "The inner residual stayed large, so y does not solve the inner problem, and this method's gradients assume "
-        "that it does. With a solver of your own whose objective is not inner_loss, compare how the two scale the loss "
-        "and the penalty. With a loop, raise its steps or mend its rate; under a warm start, move x more slowly; and "
-        "if its optimizer freezes, clamps, shrinks or decays y, state that in inner_loss or inner_prox, or use itd, "
-        'which needs no stationary y. See result.history["inner_residual"].'
+    "not_finite": (
+        "A loss, inner_prox or one of their derivatives is not finite. Check the data, start y inside the loss's "
+        "domain, and lower the rate of an inner optimizer that diverges."
+    ),
+    "derivatives": (
+        "The derivatives of inner_loss or inner_prox disagree with their finite differences, as they do through "
+        "stop_gradient, a bisection or a tie in eigh. Give that part its true derivative with jax.custom_jvp, or use "
+        "pzobo, which takes none."
     ),
     "kink": (
-        "inner_loss is not smooth at y = 0, as with an L1 or group penalty, and the inner residual did not vanish. "
-        "This method's gradients are wrong at such a kink. Move that term into inner_prox (see jaxcso.prox), "
-        "and solve with jaxcso.ProximalGradient."
+        "inner_loss has a kink at the solution, as an L1 penalty or a hinge has, so its Hessian says nothing of how y "
+        "moves. Put such a penalty in inner_prox (see jaxcso.prox), smooth the loss, or use itd."
+    ),
+    "inner_solution": (
+        "The solver's y is more than 1% from a stationary point of inner_loss. If its steps are too few, raise them, "
+        "or solve with jaxcso.Newton(). If it solves another problem, through weight decay, a constraint, frozen "
+        "leaves or another scaling of the penalty, state that in inner_loss or inner_prox. To accept y as it is, pass "
+        "inexact=True."
+    ),
+    "negative_curvature": (
+        "The inner Hessian has negative curvature at y, which is a saddle and not a minimum. Start y elsewhere, or "
+        "raise damping."
+    ),
+    "no_minimum": (
+        "Newton's method did not reach a minimum of inner_loss. If there is none, as for separable classes, add a "
+        "penalty. If it has kinks, move them to inner_prox or smooth them. Otherwise start y nearer, raise the "
+        "solver's steps, or use float64."
+    ),
+    "singular": (
+        "The inner problem is flat, as far as its dtype can tell, along a direction that the outer loss depends on, so "
+        "the derivative is not defined. Add a penalty or damping, or use float64."
+    ),
+    "rounding": (
+        "Rounding leaves an error above accuracy: the inner problem is too ill-conditioned for its dtype. Use float64, "
+        'with jax.config.update("jax_enable_x64", True); or add a penalty, or pass a larger accuracy.'
+    ),
+    "finite_difference": (
+        "The finite differences leave an error above accuracy: inner_loss bends too sharply for their step, or has a "
+        'large term in x alone. Pass hessian="exact", or use float64.'
     ),
     "linear_system": (
-        "The linear residual |Hv - f_y|/|f_y| is large, so the gradients cannot be trusted. If it is huge, step_size "
-        "is above 2 over the inner Hessian's largest eigenvalue: lower it. Otherwise raise steps, or add damping if "
-        'the inner problem is not convex. See result.history["linear_residual"].'
-    ),
-    "cross_term": (
-        "A finite difference cannot resolve the cross term: the inner loss's gradient in x is too large beside its "
-        "change with y, or bends too sharply. Drop terms of inner_loss that do not involve y, use float64, or use aid "
-        "or soba with the exact Hessian."
+        "The iteration for Hv = f_y blew up. Lower step_size to below 2 over the inner Hessian's largest eigenvalue. "
+        "If the inner problem is not convex, add a penalty to it."
     ),
 }
 
 
 def message(name: str) -> str:
     return MESSAGES.get(name, f"The estimator raised the doubt {name!r}, so its gradients may be wrong.")
+
+
+def spoiled_by(doubts: Mapping[str, Any] | None, result: Tree) -> Tree:
+    """The result and its derivatives, which are NaN if any flag is true."""
+    if not doubts:
+        return result
+    return trees.scale(jnp.where(jnp.stack([jnp.any(flag) for flag in doubts.values()]).any(), jnp.nan, 1), result)
 
 
 def raised(doubts: Mapping[str, Any] | None) -> tuple[str, ...]:

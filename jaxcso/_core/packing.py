@@ -1,14 +1,12 @@
 """Joins a tree's many small leaves into one vector. Arithmetic on a tree compiles a kernel for each leaf."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxcso._core.partition import Tree
 
@@ -47,15 +45,6 @@ class Packing:
 
     def on_packed(self, function: Callable[[Tree], Tree]) -> Callable[[Packed], Packed]:
         return lambda packed: self.pack(function(self.unpack(packed)))
-
-    def sums_by_leaf(self, packed: Packed) -> jax.Array:
-        """One vector, with the joined leaves' sums first."""
-        sums = [leaf.sum()[None] for leaf in packed]
-        if self.joined:
-            ends = np.fromiter(itertools.accumulate(self._sizes), np.int32)
-            owners = jnp.searchsorted(ends, jnp.arange(ends[-1], dtype=jnp.int32), side="right")
-            sums[0] = jax.ops.segment_sum(packed[0], owners, len(ends), indices_are_sorted=True)
-        return jnp.concatenate(sums)
 
     @property
     def _sizes(self) -> list[int]:

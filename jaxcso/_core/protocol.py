@@ -28,6 +28,7 @@ class Info:
         linear_residual: ``|Hv - f_y| / |f_y|``, for estimators that solve that system.
         inner_capped: 1 if the inner solve ended above its tolerance, and 0 if not. None without a tolerance.
         linear_capped: The same for the linear solve.
+        error: The estimated relative error of a checked gradient, as of :func:`aid`.
         doubts: A dict of flags, each true if the estimate failed for that cause. :func:`run` stops at such a step.
         extras: The mean of the objective's auxiliary dict, and what the method adds to it.
     """
@@ -39,6 +40,7 @@ class Info:
     linear_residual: Any = None
     inner_capped: Any = None
     linear_capped: Any = None
+    error: Any = None
     doubts: Any = None
     extras: Any = None
 
@@ -87,8 +89,6 @@ class Estimator:
             steps, or one number for all. ``run(budget=...)`` needs it.
         deterministic: Whether ``info.value`` is a function of x alone, up to solver error, and the estimate is its
             gradient. A line search needs this.
-        review: ``review(key, x0, x, state, history) -> {name: boolean}``, a pure function that judges a run from its
-            start, its last iterate, the estimator's state and rows of its history. :func:`run` warns of each true flag.
 
     Example:
         >>> def estimate(key, x, state):
@@ -110,7 +110,6 @@ class Estimator:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     mean_samples: MeanSamples | None = None
     deterministic: bool = False
-    review: Callable[[jax.Array, Tree, Tree, Any, dict[str, Any]], Doubts] | None = None
     _agreeing: tuple[Any, Any, Any] | None = None  # `dataclasses.replace` hands on the earlier estimate, draw and apply
 
     def __post_init__(self) -> None:
@@ -119,7 +118,6 @@ class Estimator:
         checks.function("draw", self.draw, "key", optional=True)
         checks.function("apply", self.apply, "draws", "x", "state", optional=True)
         checks.function("mean_samples", self.mean_samples, "counts", optional=True)
-        checks.function("review", self.review, "key", "x0", "x", "state", "history", optional=True)
         if (self.draw is None) != (self.apply is None):
             raise ValueError("draw and apply split estimate in two, but only one was given. Pass both or neither.")
         self._follow_replacement()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import warnings
+from collections.abc import Callable
 
 import chex
 import jax
@@ -12,11 +12,15 @@ from optax.tree import sub
 from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
-from jaxcso._core.partition import Skeleton, is_traced, split_parameters
+from jaxcso._core.doubts import spoiled_by, throw_if_any
+from jaxcso._core.hardware import full_precision
+from jaxcso._core.partition import Skeleton, split_parameters
+from jaxcso._core.protocol import Doubts
 from jaxcso._core.trees import add_scaled, scale
 from jaxcso._tracing.traced import without_derivative
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import Batches, NamedBatches, Stream, start_key
+from jaxcso.bilevel._checking import Checked, checked_accuracy
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._linear import Operator
 from jaxcso.bilevel._linear_solver import LinearSolver, Preconditioner, SolveFunction
@@ -24,14 +28,8 @@ from jaxcso.bilevel._linear_system import LinearSystem, prox_step
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel.solvers._black_box import BlackBox
-from jaxcso.bilevel.solvers._solver import Solver
-from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver, solver_batches
-
-_CAPPED = (
-    "The inner solve reached its cap on steps before its tolerance, so argmin's derivatives here are NaN. "
-    "Raise the inner solver's steps, or loosen its tolerance."
-)
+from jaxcso.bilevel._vectors import Space, Vector
+from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
 
 def argmin(
@@ -41,6 +39,8 @@ def argmin(
     key: chex.PRNGKey | None = None,
     *,
     steps: int | None = None,
+    accuracy: float | None = None,
+    inexact: bool = False,
     solver: str | SolveFunction = "cg",
     step_size: float | None = None,
     tolerance: float | None = None,
@@ -63,60 +63,99 @@ def argmin(
     ``jit`` and ``vmap``. Each costs a linear solve, and none passes through the solver. Inside another problem's inner
     loss, it gives three levels. ``outer_loss`` is not used, and may be ``None``.
 
-    **A derivative that cannot be trusted is NaN**: when the inner or the linear solve ends above its tolerance, or CG
-    meets non-positive curvature. y itself is returned as it stands, with a warning outside ``jit``. Without tolerances
-    nothing checks that the steps were enough.
+    y and each derivative are checked as in :func:`aid`. If y is not within ``accuracy`` of a minimum, it raises
+    :class:`Failed`, or is NaN under ``jit`` or ``vmap``. A derivative that is not within it is NaN.
 
     Args:
         problem: The problem.
         inner: Any inner solver, as for :func:`aid`.
         x: The outer variable.
-        key: The key of the batches, if the problem has ``sample_inner``. A :class:`Solver` or :class:`BlackBox` is
-            differentiated on its own batch, unless ``product_batches`` asks for more; a loop, on fresh ones.
-        steps: The most steps of each linear solve. This and the next six are as for :func:`aid`.
+        key: The key of the batches, if the problem has ``sample_inner``. With ``inexact``, a :class:`Solver` or
+            :class:`BlackBox` is differentiated on its own batch, unless ``product_batches`` asks for more; a loop, on
+            fresh ones.
+        steps: The most steps of each linear solve. This and the next eight are as for :func:`aid`.
+        accuracy: Of y and of each derivative.
+        inexact: Whether to return the solver's y as it stands. A derivative is then NaN only if a solve ends above its
+            tolerance, or CG meets non-positive curvature.
         solver: ``"cg"``, ``"fixed_point"`` or a function.
         step_size: For ``"fixed_point"``.
         tolerance: Of the linear solves.
         preconditioner: For the linear solves.
         damping: :math:`\lambda`.
-        product_batches: How many batches each derivative averages over.
+        product_batches: With ``inexact``, how many batches each derivative averages over.
         y0: The start, in place of ``inner_init(x)``. Pass an earlier solution for a warm start.
 
     Example:
         >>> def solution(x):
-        ...     return jaxcso.argmin(bilevel_problem, jaxcso.ProximalGradient(200, tolerance=1e-6), x, steps=3)
+        ...     return jaxcso.argmin(bilevel_problem, jaxcso.Newton(), x)
         >>> [round(value, 3) for value in jnp.diag(jax.jit(jax.jacobian(solution))(jnp.ones(3))).tolist()]
         [1.0, 0.5, 0.25]
     """
     check_solver(problem, inner, differentiated_by="argmin")
-    linear = LinearSolver.checked(solver, steps, step_size, tolerance, preconditioner)
+    accuracy = checked_accuracy("argmin", problem, accuracy, inexact)
+    linear = LinearSolver.of(solver, steps, step_size, tolerance, preconditioner, inexact)
     damping = checks.positive("damping", damping, or_zero=True)
     count = checks.count("product_batches", product_batches)
-    _guards.warn_of_partial_pass("argmin", problem, count)
     if key is None and (problem.sample_inner is not None or (problem.sample_init is not None and y0 is None)):
         raise ValueError("key is None, but the problem has sample_inner or sample_init. Pass a JAX key for its draws.")
     key, (floats, x_skeleton) = jax.random.key(0) if key is None else checks.key(key), split_parameters(x, "x")
     given, start = Losses.at(problem, floats, x_skeleton, start_key(jax.random.fold_in(key, 0)), y0)
 
-    def on_floats(key: chex.PRNGKey, x: X, x_skeleton: Skeleton, start: Y, y_skeleton: Skeleton) -> Y:
+    def on_floats(key: chex.PRNGKey, x: X, x_skeleton: Skeleton, start: Y, y_skeleton: Skeleton) -> tuple[Y, Doubts]:
         losses = Losses(problem, x_skeleton, y_skeleton)
         oracle = BilevelOracle(jnp.int32(0), key, losses, inner, None, differences=False, shares_features=False)
-        solving = Stream.of(problem, solver_batches(inner)).fresh(jax.random.fold_in(key, 0))
+        solving = Stream.of(problem, inner.batches).fresh(jax.random.fold_in(key, 0))
         products = Stream.of(problem, Batches("inner", count)).fresh(jax.random.fold_in(key, 1))
-        if problem.sample_inner is None or (count == 1 and isinstance(inner, Solver | BlackBox)):
+        if problem.sample_inner is None or (count == 1 and not inner.follows_inner_loss):
             products = solving.section(0, 1)
         now = _guards.Situation("argmin", oracle, NamedBatches(), x, start, solving, solving)
-        for guard in [*_guards.IMPLICIT, *([_guards.sees_the_active_set] if count == 1 and solving.count > 1 else [])]:
+        sampled = [_guards.sees_the_active_set] if count == 1 and solving.count > 1 else []
+        for guard in [*_guards.IMPLICIT, *sampled] if inexact else _guards.CHECKED:
             guard(now)
         _guards.warn_of_solver(inner, losses, x, start)
-        return _Root(oracle, linear, damping, products).differentiable(x, start, solving)
+        if inexact:
+            return _InexactRoot(oracle, linear, damping, products).differentiable(x, start, solving), {}
 
-    y = mesh.with_automatic_axes(on_floats, key, floats, x_skeleton, start, given.y_skeleton, like=(start, floats))
-    return given.y_skeleton.fill(y)
+        def check_at(x: X) -> Checked:
+            stated = InnerProblem(losses, x, differentiable=True).as_stated(solving)
+            return Checked(stated, Space(start), linear, accuracy, damping)
+
+        return _checked_root(check_at, inner, x, start, solving)
+
+    y, doubts = mesh.with_automatic_axes(
+        on_floats, key, floats, x_skeleton, start, given.y_skeleton, like=(start, floats)
+    )
+    throw_if_any(doubts, "argmin failed", given.y_skeleton.fill(y))
+    return given.y_skeleton.fill(spoiled_by(doubts, y))
+
+
+def _checked_root(
+    check_at: Callable[[X], Checked], solver: InnerSolver, x: X, start: Y, batches: LazyStack
+) -> tuple[Y, Doubts]:
+    """y as the root of F, in the notation of `_landscape`."""
+    with full_precision():
+        at = without_derivative(lambda pair: check_at(pair[0]).minimum(solver, pair[1], batches), (x, start))
+        check = check_at(x)
+
+    def condition(y: Vector) -> Vector:
+        with full_precision():
+            landscape = check_at(x).landscape(at.anchor)
+            return at.end.units.imbalance(landscape, x, y, jax.grad(landscape.value)(y))
+
+    def solve(transposed: bool, _: Operator, b: Vector) -> Vector:
+        with full_precision():  # JAX calls this only when it takes the derivative
+            v, doubts = check_at(x).solve(at, b, transposed)
+        return spoiled_by(doubts, v)
+
+    def invert(jacobian: Operator, b: Vector) -> Vector:
+        return jax.lax.custom_linear_solve(jacobian, b, functools.partial(solve, False), functools.partial(solve, True))
+
+    y = jax.lax.custom_root(condition, at.end.y, lambda _, y: y, invert)
+    return trees.cast_like(check.space.tree(y), start), check.doubts_of_y(at)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Root:
+class _InexactRoot:
     """y as the root of g_y, or with a prox of y - T(x, y), in the notation of `_linear_system`."""
 
     oracle: BilevelOracle
@@ -134,8 +173,6 @@ class _Root:
             return solution.y, solution.capped, prox_step(InnerProblem(losses, x), solution.y, self.batches.take(0))
 
         solution, capped, a = without_derivative(solve_plainly, x)
-        if capped is not None and not is_traced(capped) and capped:
-            warnings.warn(_CAPPED, RuntimeWarning, stacklevel=5)
 
         def condition(y: Y) -> Y:
             inner, narrow = InnerProblem(losses, x), trees.cast_like(y, solution)

@@ -14,11 +14,9 @@ from jaxcso._core import checks, hardware, trees
 from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._estimator import StepRule, build_method
+from jaxcso.bilevel._inner_problem import RESOLUTION
 from jaxcso.bilevel._problem import BilevelProblem, X
-from jaxcso.bilevel._products import (
-    RESOLUTION,
-)
-from jaxcso.bilevel.solvers._solving import InnerSolver
+from jaxcso.bilevel.solvers._interface import InnerSolver
 
 
 @dataclasses.dataclass(frozen=True)

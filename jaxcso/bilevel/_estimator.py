@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxcso._backend.building import build_estimator
 from jaxcso._backend.samplers import draws_at_random
 from jaxcso._core import checks, trees
+from jaxcso._core.doubts import spoiled_by
 from jaxcso._core.hardware import full_precision, limits
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import Cued, Doubts, Estimate, Estimator, Info, check_like, merge_extras
@@ -22,11 +23,10 @@ from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses, Outer
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel._review import Assumptions, Review
 from jaxcso.bilevel._state import BilevelState
 from jaxcso.bilevel._warm_start import WarmStart
-from jaxcso.bilevel.solvers._inner_loop import InnerLoop, inner_optimizer
-from jaxcso.bilevel.solvers._solving import InnerSolver, solver_batches, solver_settings
+from jaxcso.bilevel.solvers._inner_loop import InnerLoop
+from jaxcso.bilevel.solvers._interface import InnerSolver
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -46,6 +46,9 @@ class Step:
             evaluated at the new y.
         linear_residual: ``|Hv - f_y|/|f_y|``, if the method solves that system.
         linear_capped: Whether that solve ended above its tolerance, if it has one.
+        doubts: Flags by cause, each true if the step failed for that cause. The gradient is then NaN, and
+            :func:`jaxcso.run` stops. A solve that missed its tolerance adds its own.
+        error: The estimated relative error of the gradient, if the method measures it.
         extras: More values for ``info.extras``.
     """
 
@@ -56,6 +59,8 @@ class Step:
     outer: Outer | None = None
     linear_residual: jax.Array | None = None
     linear_capped: jax.Array | None = None
+    doubts: Doubts | None = None
+    error: jax.Array | None = None
     extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -79,10 +84,11 @@ def build_method(
     differences: bool = False,
     shares_features: bool = False,
     follows_start: bool = False,
-    assumes: Assumptions | None = None,
     deterministic: bool = False,
     handles_prox: bool = False,
     own_residual: bool = False,
+    checked: bool = False,
+    inexact: bool = False,
 ) -> Estimator:
     """An estimator from a method's step. `bilevel_estimator` describes the arguments that it has too.
 
@@ -93,24 +99,24 @@ def build_method(
         shares_features: Whether `oracle.solve` keeps the features for products at its solution.
         follows_start: Whether a warm-started run begins in its first step, and not in `init`, so that the method can
             differentiate the start.
-        assumes: What a run is reviewed against.
         deterministic: Whether, without samplers, the estimate is the gradient of the reported value.
         handles_prox: Whether the method is right with an `inner_prox`.
         own_residual: Whether its solves are of another loss than the inner one.
+        checked: Whether the step measures its own error, on all the inner data. Its state then only saves work.
+        inexact: Whether a solve may miss its tolerance.
     """
     if problem.outer_loss is None:
         raise ValueError(f"problem.outer_loss is None, and {name} minimises it. Give it one; only argmin needs none.")
     if not handles_prox:
         _guards.refuse_prox(name, problem)
-    first_label, first = ("inner", Batches("inner")) if solver is None else ("solve", solver_batches(solver))
+    first_label, first = ("inner", Batches("inner")) if solver is None else ("solve", solver.batches)
     wanted = {first_label: first, "outer": Batches("outer"), **(batches or {})}
     streams = {label: Stream.of(problem, each) for label, each in wanted.items()}
     samples = float(sum(stream.samples for stream in streams.values()))
-    settings = {**(settings or {}), **({} if solver is None else solver_settings(solver))}
+    settings = {**(settings or {}), **({} if solver is None else solver.settings)}
     if optimizer is not None:
         solver = InnerLoop(optimizer, 1, warm_start=True, carry_state=True)
-    loop = solver if isinstance(solver, InnerLoop) else None
-    restart_every = None if loop is None else loop.restart_every
+    restart_every = None if solver is None else solver.restart_every
     warm_start = warm_start or solver is None or solver.warm_start
     can_start_anew = follows_start or restart_every is not None or problem.sample_init is not None
     lasting = [label for label, stream in streams.items() if stream.is_indexed and (warm_start or label == "outer")]
@@ -149,7 +155,7 @@ def build_method(
         losses, y = Losses.at(problem, x, skeleton)
         oracle = BilevelOracle(jnp.int32(0), jax.random.key(0), losses, solver, None, differences, shares_features)
         memory = None if init_memory is None else init_memory(oracle, precise(x), precise(y))
-        carried = inner_optimizer(loop, losses, precise(x)).init(precise(y)) if loop and loop.carry_state else None
+        carried = solver and solver.carried_state(losses, precise(x), precise(y))
         state = BilevelState(
             jnp.zeros((), jnp.int32),
             y,
@@ -172,12 +178,12 @@ def build_method(
         return state
 
     def apply(drawn: Cued, x: X, skeleton: Skeleton, state: BilevelState) -> Estimate:
-        with full_precision(differences):
+        with full_precision(differences or checked):
             now, state = prepare(drawn.draws, x, skeleton, state)
             made = step(now.oracle, now.batch, now.x, now.y, state.memory)
             _check_step(made, now, state)
             solution = made.y if isinstance(made.y, Solution) else _measured(now, made.y)
-            residual = solution.residual if own_residual else _residual_if(drawn.report, now, solution)
+            residual = solution.residual if own_residual or checked else _residual_if(drawn.report, now, solution)
             outer = made.outer or Outer(*now.oracle.losses.outer(now.x, solution.y, now.outer_batch))
         state = dataclasses.replace(
             state,
@@ -187,6 +193,7 @@ def build_method(
             memory=trees.keep_dtypes(made.memory, state.memory),
             optimizer_state=trees.keep_dtypes(solution.optimizer_state, state.optimizer_state),
         )
+        doubts = {**({} if checked or inexact else solution.failures), **(made.doubts or {})}
         info = Info(
             outer.value,
             samples,
@@ -194,18 +201,13 @@ def build_method(
             linear_residual=made.linear_residual,
             inner_capped=solution.capped,
             linear_capped=made.linear_capped,
+            error=made.error,
+            doubts=doubts or None,
             extras=merge_extras(made.extras, outer.extras),
         )
-        return made.gradient, state, info
+        return spoiled_by(doubts, made.gradient), state, info
 
-    def review(
-        key: chex.PRNGKey, x0: X, x: X, skeleton: Skeleton, state: BilevelState | None, history: dict[str, Any]
-    ) -> Doubts:
-        assert assumes is not None
-        losses, y = Losses.at(problem, x, skeleton)[0], state and state.y_floats
-        with full_precision(differences):
-            return Review(assumes, solver, warm_start, differences).doubts(losses, key, x0, x, y, history)
-
+    sources_of_noise = (None if checked else problem.sample_inner, problem.sample_outer, problem.sample_init)
     estimator = build_estimator(
         name,
         settings,
@@ -213,10 +215,8 @@ def build_method(
         draw=draw,
         apply=apply,
         samples=samples,
-        stateful=stateful or warm_start,
-        deterministic=deterministic
-        and not any(map(draws_at_random, (problem.sample_inner, problem.sample_outer, problem.sample_init))),
-        review=None if assumes is None else review,
+        stateful=(stateful or warm_start) and not checked,
+        deterministic=deterministic and not any(map(draws_at_random, sources_of_noise)),
     )
     return BilevelEstimator(**vars(estimator), _solver=solver)
 

@@ -14,8 +14,7 @@ from jaxcso.bilevel._batches import Batches, NamedBatches
 from jaxcso.bilevel._estimator import Step, StepRule, build_method
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
-from jaxcso.bilevel._review import Assumptions
-from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver
+from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
 
 def bilevel_estimator(
@@ -52,7 +51,7 @@ def bilevel_estimator(
             products run at full precision, and ``products`` needs no second derivatives.
         through_solver: Set it if the method differentiates or perturbs ``oracle.solve(x, oracle.start(x), ...)``.
             Otherwise it is taken to need a stationary y. It then refuses constraints, a prox, frozen leaves and an x
-            that enters only through the start, and :func:`jaxcso.run` warns if the residuals stay large.
+            that enters only through the start.
 
     Example:
         This takes the identity for the inverse Hessian.
@@ -94,7 +93,6 @@ def bilevel_estimator(
         stateful=init_memory is not None or any(map(callable, (settings or {}).values())),
         differences=differences,
         handles_prox=through_solver,
-        assumes=None if through_solver else Assumptions(),
     )
 
 

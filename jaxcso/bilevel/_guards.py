@@ -13,23 +13,15 @@ import optax
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.samplers import draws_at_random, warn_if_key_is_ignored
 from jaxcso._core import trees
-from jaxcso._core.optimizers import LINE_SEARCHES
+from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains, updates_of
 from jaxcso._core.partition import Tree, is_traced
 from jaxcso._tracing.traced import Traced, evaluate_with_ones
 from jaxcso.bilevel._batches import NamedBatches, by_key_alone
-from jaxcso.bilevel._indexed import WeightedPasses
-from jaxcso.bilevel._inner_problem import generic_like
+from jaxcso.bilevel._inner_problem import RESOLUTION, generic_like
 from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._optimizer_probes import OptimizerProbe
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y
-from jaxcso.bilevel._products import (
-    RESOLUTION,
-)
-from jaxcso.bilevel.solvers._black_box import BlackBox
-from jaxcso.bilevel.solvers._inner_loop import InnerLoop
-from jaxcso.bilevel.solvers._solver import Solver
-from jaxcso.bilevel.solvers._solving import InnerSolver
+from jaxcso.bilevel.solvers._interface import InnerSolver
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +49,22 @@ class Situation:
         return self.outer_batches.take(0)
 
     @property
-    def optimizer(self) -> OptimizerProbe | None:
-        solver = self.oracle.solver
-        return OptimizerProbe(solver, self.losses, self.x, self.y) if isinstance(solver, InnerLoop) else None
+    def optimizer(self) -> optax.GradientTransformation | None:
+        return _optimizer(self.oracle.solver, self.losses, self.x)
+
+    def optimizer_holds(self, *kinds: type) -> bool:
+        return _holds(self.optimizer, self.y, *kinds)
+
+    def inner_step(self, x: X, gradient: Y) -> Y | None:
+        """The first update of the inner optimizer, if there is one."""
+        optimizer = _optimizer(self.oracle.solver, self.losses, x)
+        if optimizer is None:
+            return None
+        extras = {"value": trees.dot(self.y, self.y), "grad": gradient, "value_fn": lambda y: trees.dot(y, y)}
+        return updates_of(optimizer, gradient, optimizer.init(self.y), self.y, **extras)[0]
+
+    def step_in_x(self) -> Traced:
+        return Traced(lambda x: self.inner_step(x, self.y), self.x)
 
 
 Guard: TypeAlias = Callable[[Situation], None]
@@ -73,22 +78,11 @@ def refuse_prox(method: str, problem: BilevelProblem) -> None:
         )
 
 
-def warn_of_partial_pass(method: str, problem: BilevelProblem, product_batches: int) -> None:
-    """No residual shows this fault, since the system of the batches that were taken is solved exactly."""
-    sampler = problem.sample_inner
-    if isinstance(sampler, WeightedPasses) and product_batches % sampler.batches:
-        _warn(
-            f"product_batches is {product_batches}, but a pass over the weighted rows has {sampler.batches} batches, "
-            f"so {method} leaves some rows out or counts some twice. Pass product_batches={sampler.batches}, or call "
-            "the problem's influence_scores. To tune the weights from single batches, use amigo or soba."
-        )
-
-
 def sees_the_active_set(now: Situation) -> None:
     if now.losses.problem.inner_prox is not None and draws_at_random(now.losses.problem.sample_inner):
-        _warn(
-            f"{now.method} reads which entries inner_prox holds still from the inner gradient of one batch, and noise "
-            "there frees the wrong ones. Drop sample_inner, give aid product_batches that cover the data, or use itd. "
+        raise ValueError(
+            f"{now.method} would read which entries inner_prox holds still from the inner gradient of one batch, and "
+            "noise there frees the wrong ones. Use aid with jaxcso.epochs, which takes whole passes, or use itd. "
             "If the batch is all the data, wrap the sampler in jaxcso.deterministic."
         )
 
@@ -105,7 +99,7 @@ def truncation_keeps_start(now: Situation) -> None:
 def warm_start_keeps_start(now: Situation) -> None:
     if now.oracle.warm is None:
         return
-    if not isinstance(now.oracle.solver, BlackBox | Solver):
+    if now.oracle.solver is None or now.oracle.solver.follows_inner_loss:
         _refuse_lost_route(now, f"{now.method} with a warm start", "inner_init", Traced(now.losses.start, now.x))
     elif used := _leaves_used(now.losses.start, now.x):  # only the user knows what their solver does
         _warn(
@@ -116,25 +110,19 @@ def warm_start_keeps_start(now: Situation) -> None:
 
 def keeps_optimizer(now: Situation) -> None:
     """For a method that is blind to x in the inner optimizer."""
-    if now.optimizer and callable(now.optimizer.solver.optimizer):
-        _refuse_lost_route(now, now.method, "the inner optimizer", now.optimizer.step_in_x())
+    _refuse_lost_route(now, now.method, "the inner optimizer", now.step_in_x())
 
 
 def is_unconstrained(now: Situation) -> None:
-    if now.optimizer and now.optimizer.projects():
+    if now.optimizer_holds(ProjectState):
         raise ValueError(
             f"The inner optimizer projects, and {now.method}'s formula is wrong where a constraint is active. "
-            "Use itd, pzobo or f2sa, or state it as inner_prox and solve with jaxcso.ProximalGradient."
-        )
-    if now.optimizer and now.optimizer.clamps_to_an_array():
-        _warn(
-            f"The inner optimizer clamps y, and {now.method}'s formula is wrong wherever that constraint is active. "
-            "Use itd, pzobo or f2sa, or state it as inner_prox and solve with jaxcso.ProximalGradient."
+            "Use itd, pzobo or f2sa, or state it as inner_prox and use aid."
         )
 
 
 def has_a_fixed_set(now: Situation) -> None:
-    if now.optimizer and now.optimizer.projects() and any(now.optimizer.step_in_x().dependencies()):
+    if now.optimizer_holds(ProjectState) and any(now.step_in_x().dependencies()):
         raise ValueError(
             f"The inner optimizer projects and depends on x, and {now.method} is right only for a fixed set. "
             "Use itd or pzobo, or state the set as inner_prox and use aid."
@@ -142,30 +130,24 @@ def has_a_fixed_set(now: Situation) -> None:
 
 
 def solves_for_every_leaf(now: Situation) -> None:
-    if now.optimizer and (frozen := now.optimizer.frozen_leaves()):
+    sources = Traced(functools.partial(now.inner_step, now.x), now.y).dependencies()
+    if frozen := [index for index, used in enumerate(sources) if index not in used]:
         raise ValueError(
             f"The inner optimizer freezes {_names('y', now.y, frozen)}, and {now.method} would treat that as solved "
             "for. Leave frozen parts out of y and read them from x, or use itd."
         )
 
 
-IMPLICIT = (keeps_start, keeps_optimizer, is_unconstrained, solves_for_every_leaf)
-STATIONARY_IN_A_FIXED_SET = (keeps_start, keeps_optimizer, has_a_fixed_set, solves_for_every_leaf)
+# A checked method measures whether y is stationary. No measurement shows a gradient that is lost by construction.
+CHECKED = (keeps_start, keeps_optimizer)
+IMPLICIT = (*CHECKED, is_unconstrained, solves_for_every_leaf)
+STATIONARY_IN_A_FIXED_SET = (*CHECKED, has_a_fixed_set, solves_for_every_leaf)
 
 
 def drops_nothing(now: Situation) -> None:
     """For every method: warns of what the problem or the inner optimizer asks for, and would not get."""
     warn_of_solver(now.oracle.solver, now.losses, now.x, now.y)
     warn_if_key_is_ignored("sample_outer", by_key_alone(now.losses.problem.sample_outer))
-    optimizer = now.optimizer
-    loop = optimizer and optimizer.solver
-    resets = loop and loop.warm_start and not loop.carry_state and loop.restart_every != 1
-    if optimizer and resets and optimizer.schedule_outlasts(optimizer.solver.steps):
-        _warn(
-            f"The inner optimizer's schedule lasts longer than its {optimizer.solver.steps} steps, and starts again at "
-            "every outer step, although y has a warm start. Pass carry_state=True, or end the schedule "
-            "within one solve."
-        )
 
 
 def warn_of_solver(solver: InnerSolver | None, losses: Losses, x: X, y: Y) -> None:
@@ -178,49 +160,25 @@ def warn_of_solver(solver: InnerSolver | None, losses: Losses, x: X, y: Y) -> No
             "inner_prox does not use step, and is no projection, since applying it twice moves y further. The penalty "
             "then changes with the solver's step size. Multiply its weight by step: jaxcso.prox.l1(y, step * weight)."
         )
-    if not isinstance(solver, InnerLoop):
-        return
-    optimizer = OptimizerProbe(solver, losses, x, y)
-    if optimizer.holds(*LINE_SEARCHES, optax.ScaleByLBFGSState) and optimizer.projects():
+    optimizer = _optimizer(solver, losses, x)
+    if _holds(optimizer, y, *LINE_SEARCHES, optax.ScaleByLBFGSState) and _holds(optimizer, y, ProjectState):
         _warn(
             "The inner optimizer projects after L-BFGS or a line search, which choose their step without the "
             "constraint, so it can stop at a point that is not the solution. "
             "State the set as inner_prox and solve with jaxcso.ProximalGradient, or project after optax.sgd."
         )
-    if optimizer.holds(optax.contrib.ScheduleFreeState):
+    if _holds(optimizer, y, optax.contrib.ScheduleFreeState):
         _warn(
             "The inner optimizer is schedule-free, and y is its training point, not the average at which it is meant "
             "to be evaluated. Run it until the two agree, or pass an optimizer with a decaying rate."
         )
-    if counters := optimizer.advanced_counters():
-        _warn(
-            f"The inner optimizer would advance {', '.join(counters)}, but an integer passes through unchanged. "
-            "Make it a float, or keep the count in the optimizer's state."
-        )
 
 
 def can_unroll(now: Situation) -> None:
-    if (optimizer := now.optimizer) is None:
-        return
-    if optimizer.holds(*LINE_SEARCHES, optax.ScaleByLBFGSState):
+    if now.optimizer_holds(*LINE_SEARCHES, optax.ScaleByLBFGSState):
         raise ValueError(
             f"The inner optimizer is L-BFGS or has a line search, which {now.method} cannot differentiate. "
             f"Use aid with it, or give {now.method} an optimizer such as optax.sgd."
-        )
-    if not optimizer.takes_roots():
-        return
-    if optimizer.has_root_of_zero():
-        _warn(
-            "The inner optimizer takes the square root of a squared gradient, whose derivative is NaN wherever a "
-            "gradient entry is zero. Set eps_root, as in optax.adam(rate, eps_root=1e-12)."
-        )
-    learnt = frozenset(index for index, used in enumerate(Traced(now.oracle.start, now.x).dependencies()) if used)
-    unused = learnt and learnt - _leaves_used(lambda y: now.losses.inner(now.x, y, now.inner_batch), now.y)
-    if unused and optimizer.has_norm_of_zero(unused):
-        _warn(
-            f"inner_loss does not use {_names('y', now.y, unused)}, and the inner optimizer divides by the norm of its "
-            "zero gradient, as LAMB and LARS do, so the derivative is NaN. Leave the unused part out of y, or freeze "
-            "it with optax.partition."
         )
 
 
@@ -229,9 +187,7 @@ def first_order_reaches_x(now: Situation) -> None:
         prox = now.losses.prox(x, now.y, jnp.ones(()))
         return now.oracle.start(x), prox, now.oracle.outer_loss(x, now.y, now.outer_batch)
 
-    reached = _leaves_used(still_followed, now.x).union(
-        *(now.optimizer.step_in_x().dependencies() if now.optimizer else ())
-    )
+    reached = _leaves_used(still_followed, now.x).union(*now.step_in_x().dependencies())
     if lost := _leaves_used(lambda x: now.losses.inner(x, now.y, now.inner_batch), now.x) - reached:
         _warn(
             f"{_names('x', now.x, lost)} acts only through the inner gradient, which first_order holds constant, "
@@ -240,7 +196,7 @@ def first_order_reaches_x(now: Situation) -> None:
 
 
 def truncation_keeps_schedule(now: Situation) -> None:
-    if now.optimizer and now.optimizer.learns_a_schedule():
+    if now.step_in_x().applies("dynamic_slice", "gather"):
         _warn(
             "The inner optimizer's schedule comes from x, and truncate gives the rates of the earlier steps a gradient "
             "of zero, so they are never learnt. Leave truncate out; checkpoint=True saves memory too."
@@ -306,6 +262,14 @@ def _refuse_lost_route(now: Situation, method: str, route: str, traced: Traced) 
             "gradient by construction. Use itd (or pzobo) without a warm start or truncation. If no such gradient "
             "is wanted, wrap that use in jax.lax.stop_gradient."
         )
+
+
+def _optimizer(solver: InnerSolver | None, losses: Losses, x: X) -> optax.GradientTransformation | None:
+    return None if solver is None else solver.optimizer_at(losses, x)
+
+
+def _holds(optimizer: optax.GradientTransformation | None, y: Y, *kinds: type) -> bool:
+    return optimizer is not None and contains(optimizer.init(y), kinds)
 
 
 def _warn(message: str) -> None:

@@ -11,11 +11,8 @@ from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import Batches
 from jaxcso.bilevel._estimator import StepRule, build_method, zero_vector
 from jaxcso.bilevel._problem import BilevelProblem
-from jaxcso.bilevel._products import (
-    uses_differences,
-)
-from jaxcso.bilevel._review import Assumptions
-from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver
+from jaxcso.bilevel._products import uses_differences
+from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
 
 def implicit_method(
@@ -32,8 +29,10 @@ def implicit_method(
     warm_start: bool = False,
     product_batches: int | None = None,
     more_settings: Mapping[str, Any] | None = None,
+    checked: bool = False,
+    inexact: bool = False,
 ) -> Estimator:
-    """An estimator from a step that solves a `LinearSystem`. With `warm_start`, its memory is v."""
+    """An estimator from a step that solves Hv = f_y. With `warm_start`, its memory is v."""
     check_solver(problem, inner, differentiated_by=name)
     settings = {"solver": solver, "steps": steps, "step_size": step_size, "hessian": hessian, "damping": damping}
     each, on_one_batch = product_batches or 1, step_size is None
@@ -49,12 +48,13 @@ def implicit_method(
             "cross_term": Batches("inner", each),
         },
         settings=settings | {"warm_start": warm_start, **(more_settings or {})},
-        guards=[*_guards.IMPLICIT, *([_guards.sees_the_active_set] if each == 1 else [])],
+        guards=_guards.CHECKED if checked else [*_guards.IMPLICIT, *[_guards.sees_the_active_set] * (each == 1)],
         init_memory=zero_vector if warm_start else None,
         stateful=warm_start or callable(step_size),
         differences=uses_differences(hessian),
         shares_features=True,
-        assumes=Assumptions(solves_exactly=not warm_start and (on_one_batch or problem.sample_inner is None)),
         deterministic=True,
         handles_prox=True,
+        checked=checked,
+        inexact=inexact,
     )

@@ -10,8 +10,9 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from jaxcso._backend import mesh
 from jaxcso._backend.stratified import shuffled
-from jaxcso._core import checks
+from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree, is_array
 from jaxcso._tracing.questions import indexes_past
 from jaxcso._tracing.traced import Traced
@@ -46,10 +47,27 @@ class Indexed:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class WeightedPasses(Indexed):
-    """Passes over rows whose weights are x, so that a batch gives a gradient to its own rows alone."""
+class Epochs(Indexed):
+    """What `epochs` returns. It knows its rows, so a function can be averaged over all of them."""
 
-    batches: int  # of one pass
+    take: Callable[[jax.Array], Tree]  # the batch of these rows
+    rows: int
+    batch_size: int
+
+    def mean(self, function: Callable[[Tree], jax.Array]) -> jax.Array:
+        """The mean over a whole pass, with each row counted once. Its derivatives too keep one batch at a time.
+
+        A short last batch is filled with the last row. One more batch, of that row alone, takes the excess away.
+        """
+        batches, excess = -(-self.rows // self.batch_size), -self.rows % self.batch_size
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def term(number: jax.Array) -> jax.Array:
+            places = jnp.minimum(number * self.batch_size + jnp.arange(self.batch_size, dtype=jnp.int32), self.rows - 1)
+            value = trees.widen(function(mesh.shard_rows(self.take(places))))
+            return value * jnp.where(number < batches, self.batch_size, -excess).astype(value.dtype) / self.rows
+
+        return jax.lax.map(term, jnp.arange(batches + bool(excess), dtype=jnp.int32)).sum()
 
 
 def warn_if_it_runs_out(name: str, sampler: Indexed, count: int) -> None:
@@ -69,6 +87,9 @@ def epochs(data: Tree, batch_size: int, *, shuffle: bool = True) -> Indexed:
 
     Each pass gives every row once, in a new order. No remainder is dropped: if ``batch_size`` does not divide the rows,
     a pass's last batch is filled from the next pass, and can then hold a row twice.
+
+    As ``sample_inner``, it lets :func:`aid`, :func:`argmin` and :class:`Newton` work on the whole data set, one batch
+    at a time, with each row counted exactly once.
 
     Args:
         data: A pytree of arrays that share their leading axis. A batch has the same structure.
@@ -93,6 +114,9 @@ def epochs(data: Tree, batch_size: int, *, shuffle: bool = True) -> Indexed:
         raise ValueError(f"data has {rows} rows, more than epochs can count. Pass it to run(data=...) in parts.")
     columns = [jnp.asarray(column) if is_array(column) else column for column in columns]
 
+    def take(places: jax.Array) -> Tree:
+        return jax.tree.unflatten(structure, [column[places] for column in columns])
+
     def sample(key: chex.PRNGKey, step: Any) -> Tree:
         epoch, first = _divide_product(jnp.asarray(step, jnp.uint32), batch_size, rows)
         places = first + jnp.arange(batch_size, dtype=jnp.uint32)
@@ -100,9 +124,9 @@ def epochs(data: Tree, batch_size: int, *, shuffle: bool = True) -> Indexed:
         if shuffle:
             this, following = (jax.random.bits(jax.random.fold_in(key, epoch + n), (), "uint32") for n in (0, 1))
             places = shuffled(places, jnp.uint32(rows), jnp.where(spills, following, this), _ROUNDS)
-        return jax.tree.unflatten(structure, [column[places.astype(jnp.int32)] for column in columns])
+        return take(places.astype(jnp.int32))
 
-    return Indexed(sample)
+    return Epochs(sample, take, rows, batch_size)
 
 
 def _divide_product(a: jax.Array, b: int, divisor: int) -> tuple[jax.Array, jax.Array]:

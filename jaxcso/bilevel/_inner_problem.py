@@ -10,11 +10,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxcso._backend.batching import LazyStack
 from jaxcso._core import trees
 from jaxcso._core.partition import Skeleton, Tree, is_array, split
+from jaxcso._core.protocol import Doubts
 from jaxcso._tracing.traced import without_derivative
 from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._problem import Batch, X, Y
+from jaxcso.bilevel._problem import Batch, X, Y, without_sampler
+
+RESOLUTION = 256  # the fewest units in the last place that a difference may span
 
 Objective: TypeAlias = Callable[[Y], jax.Array]
 Differentiate: TypeAlias = Callable[[Objective], Callable[[Y], tuple[jax.Array, Y]]]  # as jax.value_and_grad
@@ -36,7 +40,7 @@ class InnerProblem:
     """
 
     def __init__(self, losses: Losses, x: X, *, differentiable: bool = False) -> None:
-        self.losses, self.x = losses, x
+        self.losses, self.x, self._differentiable = losses, x, differentiable
         problem = losses.problem
         self.features_vary = problem.inner_features is not None and problem.sample_inner is not None
         self._shared = self._linearise(None) if differentiable and not self.features_vary else None
@@ -48,6 +52,13 @@ class InnerProblem:
     def objective(self, batch: Batch) -> Objective:
         features = self.losses.features(self.x, batch) if self.features_vary else self._fixed
         return lambda y: self.losses.inner_from_features(features, y, batch)
+
+    def as_stated(self, batches: LazyStack) -> "InnerProblem":
+        """The problem on all its data, whatever batch it is then given. `batches` serves a constant sampler."""
+        if self.losses.problem.sample_inner is None:
+            return self
+        losses = dataclasses.replace(self.losses, problem=without_sampler(self.losses.problem, batches.take))
+        return InnerProblem(losses, self.x, differentiable=self._differentiable)
 
     def features(self, batch: Batch) -> Features:
         return self._shared or self._linearise(batch)
@@ -83,18 +94,27 @@ class InnerProblem:
         return Features(floats, lambda cotangent: pullback(cotangent)[0], functools.partial(_fill_inexact, skeleton))
 
 
+def in_domain(value: jax.Array, gradient: Y) -> Y:
+    """The gradient, or NaN where the loss is not finite. A logarithm has a finite derivative on the wrong side too."""
+    return trees.scale(jnp.where(jnp.isfinite(value), 1, jnp.nan), gradient)
+
+
 def natural_step(gradient_at: Callable[[Y], Y], y: Y, gradient: Y, iterations: int = 1) -> jax.Array:
     """One over a typical curvature at y, or 1 where there is none. With many iterations, over the largest."""
     y, gradient = jax.lax.stop_gradient((y, gradient))
-    distance = trees.epsilon(y) ** (1 / 3) * (1 + trees.largest(y))
+    epsilon, size = trees.epsilon(y), trees.largest(y)
 
-    def secant(direction: Y) -> Y:
-        direction = trees.divide(direction, trees.nonzero(trees.largest(direction)))
+    def secant(_: jax.Array, probe: tuple[Y, jax.Array]) -> tuple[Y, jax.Array]:
+        direction, distance = trees.divide(probe[0], trees.nonzero(trees.largest(probe[0]))), probe[1]
         change = trees.widen(optax.tree.sub(gradient_at(trees.add_scaled(y, distance, direction)), gradient))
-        return trees.divide(change, distance * trees.nonzero(trees.norm(direction)))
+        product = trees.divide(change, trees.nonzero(distance) * trees.nonzero(trees.norm(direction)))
+        # y's own size sets the distance, unless y is so near zero that the gradient does not feel the move.
+        is_felt = trees.largest(change) > RESOLUTION * epsilon * trees.largest(gradient)
+        wider = epsilon ** (1 / 3) * (1 + size)
+        return optax.tree.where(is_felt | (distance == wider), (product, distance), (direction, wider))
 
     def power_method(start: Y) -> Y:
-        return jax.lax.fori_loop(0, iterations, lambda _, direction: secant(direction), start)
+        return jax.lax.fori_loop(0, iterations + 1, secant, (start, epsilon ** (1 / 3) * size))[0]
 
     curvature = trees.norm(without_derivative(power_method, trees.widen(generic_like(y))))
     return 1 / jnp.where(jnp.isfinite(curvature) & (curvature > 0), curvature, 1)
@@ -144,11 +164,17 @@ class Solution:
     problem: InnerProblem | None = None  # with the features that products at y can share
     capped: jax.Array | None = None  # whether it ended above its tolerance, if it has one
     optimizer_state: Tree = None  # if it is to be carried
+    doubts: Doubts | None = None  # of a solver that checks its own result
 
     @classmethod
     def measured(cls, inner: InnerProblem, y: Y, batch: Batch) -> "Solution":
         has_loss = inner.losses.problem.inner_loss is not None
         return cls(y, inner.residual(inner.objective(batch), y) if has_loss else None, inner)
+
+    @property
+    def failures(self) -> Doubts:
+        """Each way in which the solver may have missed what it was asked for."""
+        return self.doubts or ({} if self.capped is None else {"inner_capped": self.capped})
 
     def or_worse(self, other: "Solution") -> "Solution":
         """This solution, with the worse report of the two."""

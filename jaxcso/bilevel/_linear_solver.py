@@ -8,7 +8,7 @@ import chex
 import jax
 
 from jaxcso._core import checks, trees
-from jaxcso.bilevel._inner_problem import Solution
+from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._linear import Operator, conjugate_gradient, fixed_point
 from jaxcso.bilevel._linear_system import LinearSystem
 from jaxcso.bilevel._problem import X, Y
@@ -34,14 +34,16 @@ class LinearSolver:
     preconditioner: Any
 
     @classmethod
-    def checked(cls, solver: Any, steps: Any, step_size: Any, tolerance: Any, preconditioner: Any) -> "LinearSolver":
+    def of(
+        cls, solver: Any, steps: Any, step_size: Any, tolerance: Any, preconditioner: Any, inexact: bool
+    ) -> "LinearSolver":
         if callable(solver):
             checks.function("solver", solver, "operator", "b", "start")
             if preconditioner is not None:
                 raise ValueError("preconditioner was given, but solver is a function. Apply it inside that function.")
         else:
             checks.choice("solver", solver, ("cg", "fixed_point"))
-            if steps is None:
+            if steps is None and (inexact or solver != "cg"):
                 raise TypeError(f"steps is None with solver={solver!r}. Pass the most steps for the linear solve.")
         if (step_size is not None) != (solver == "fixed_point"):
             remedy = "Pass a positive number" if step_size is None else 'Leave it out, or pass solver="fixed_point"'
@@ -65,7 +67,7 @@ class LinearSolver:
     def solve(self, system: LinearSystem, solution: Solution, start: Y | None, count: chex.Numeric) -> LinearSolution:
         """`count` is the outer step, for a schedule."""
         assert solution.problem is not None
-        losses, precondition = solution.problem.losses, self._precondition(solution)
+        losses, precondition = solution.problem.losses, self.precondition(solution.problem, solution.y)
         goal = None if self.tolerance is None else system.goal(self.tolerance)
         if self.step_size_at is not None:
             assert self.steps is not None
@@ -86,11 +88,22 @@ class LinearSolver:
         capped, extras = None if goal is None else solved.short_of_goal, {"negative_curvature": solved.indefinite}
         return LinearSolution(solved.v, system.residual(solved.v, H), capped, extras)
 
-    def _precondition(self, solution: Solution) -> Operator | None:
+    def solve_plainly(self, operator: Operator, b: Y, inner: InnerProblem, y: Y, count: chex.Numeric) -> Y:
+        """From zero, with no report, by a solver other than CG."""
+        if callable(self.solver):
+            return inner.losses.conform("solver", self.solver(operator, b, trees.zeros(b)), b)
+        assert self.steps is not None and self.step_size_at is not None
+        goal = None if self.tolerance is None else self.tolerance * trees.norm(b)
+        a, precondition = self.step_size_at(count), self.precondition(inner, y)
+        return fixed_point(lambda _: operator, b, self.steps, a, goal=goal, precondition=precondition).v
+
+    def precondition(self, inner: InnerProblem, y: Y) -> Operator | None:
         if self.preconditioner is None:
             return None
-        assert solution.problem is not None
-        losses = solution.problem.losses
-        point = losses.x_skeleton.fill(solution.problem.x), losses.y_skeleton.fill(solution.y)
-        point_if_wanted = () if checks.accepts(self.preconditioner, 1) else point
-        return lambda v: losses.conform("preconditioner", self.preconditioner(*point_if_wanted, v), v)
+        losses = inner.losses
+        point = (
+            ()
+            if checks.accepts(self.preconditioner, 1)
+            else (losses.x_skeleton.fill(inner.x), losses.y_skeleton.fill(y))
+        )
+        return lambda v: losses.conform("preconditioner", self.preconditioner(*point, v), v)

@@ -23,9 +23,11 @@ from optax.tree import sub
 
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import trees
+from jaxcso._core.protocol import Doubts
 from jaxcso._core.trees import add_scaled
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution, natural_step
+from jaxcso.bilevel._linear import blown_up
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import Batch, X, Y
 from jaxcso.bilevel._products import (
@@ -92,10 +94,22 @@ class LinearSystem:
 
     def residual(self, v: Y, hessian: "Hessian | None" = None) -> jax.Array:
         """|Hv - b|/|b|, by default on the batch of the cross term; or the error of a differenced Jv, if larger."""
-        hessian = hessian or Hessian(self._cross_term, self._damping, self.prox)
-        residual = trees.norm(sub(hessian.with_other_step(v), self.b)) / trees.nonzero(self._size())
-        error = self._cross_term.cross_term_error(v)
-        return residual if error is None else jnp.maximum(residual, error)
+        return self._measure(v, hessian)[0]
+
+    def judge(self, v: Y, step_size: chex.Numeric, *, from_zero: bool) -> tuple[jax.Array, Doubts]:
+        """The residual of a fixed-point iteration, and whether it blew up."""
+        residual, Hv = self._measure(v, None)
+        if from_zero and not self._is_sampled:  # a stable one then never lets the residual grow
+            return residual, {"linear_system": trees.norm(sub(Hv, self.b)) > 2 * self._size()}
+        return residual, blown_up(step_size, v, Hv, residual)
+
+    def _measure(self, v: Y, hessian: "Hessian | None") -> tuple[jax.Array, Y]:
+        Hv = (hessian or Hessian(self._cross_term, self._damping, self.prox)).with_other_step(v)
+        residual, error = (
+            trees.norm(sub(Hv, self.b)) / trees.nonzero(self._size()),
+            self._cross_term.cross_term_error(v),
+        )
+        return residual if error is None else jnp.maximum(residual, error), Hv
 
 
 def prox_step(inner: InnerProblem, y: Y, batch: Batch) -> jax.Array:
@@ -147,5 +161,5 @@ class Hessian:
             return H(v)
         P, a = self.prox.in_y, self.prox.step
         Pv = P(v)
-        u = trees.divide(add_scaled(Pv, _RIDGE_UNITS * trees.epsilon(v), v), a)
-        return optax.tree.add(u, P(sub(H(Pv), u)))
+        held = trees.divide(sub(v, Pv), a)  # exactly zero where y is free, so that a soft direction keeps its digits
+        return add_scaled(P(optax.tree.add(held, H(Pv))), _RIDGE_UNITS * trees.epsilon(v), held)

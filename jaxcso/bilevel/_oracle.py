@@ -1,6 +1,7 @@
 """All that a bilevel method may ask of its problem."""
 
 import dataclasses
+from typing import cast
 
 import chex
 import jax
@@ -13,8 +14,8 @@ from jaxcso.bilevel._losses import Losses, OuterGradients
 from jaxcso.bilevel._problem import Batch, X, Y
 from jaxcso.bilevel._products import InnerDerivatives, differenced_derivatives, exact_derivatives
 from jaxcso.bilevel._warm_start import WarmStart
-from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
-from jaxcso.bilevel.solvers._solving import InnerSolver, solve
+from jaxcso.bilevel.solvers._inner_loop import Descent
+from jaxcso.bilevel.solvers._interface import InnerSolver
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,15 +71,15 @@ class BilevelOracle:
         """Runs the method's inner solver from y0 on ``batch.solve``. The result has ``y`` and its ``residual``."""
         if self.solver is None:
             raise ValueError("step calls oracle.solve, but the method has no solver. Pass bilevel_estimator inner=.")
-        return solve(
-            self.solver, InnerProblem(self.losses, x, differentiable=self.shares_features), y0, batches, self.warm
-        )
+        inner = InnerProblem(self.losses, x, differentiable=self.shares_features)
+        return self.solver.run(inner, y0, batches, self.warm)
 
     def descend(self, x: X, y: Y, gradient: Y, batch: Batch) -> Solution:
         """One step of a single-loop method's optimizer, along a gradient that the method has already."""
-        assert isinstance(self.solver, InnerLoop)
+        assert self.solver is not None
         inner = InnerProblem(self.losses, x)
-        descent, objective = Descent.of(self.solver, inner, LazyStack.given(None, 1), self.warm), inner.objective(batch)
+        descent = cast(Descent, self.solver.stepper(inner, LazyStack.given(None, 1), self.warm))
+        objective = inner.objective(batch)
         y, state = descent.move(
             objective, y, descent.begin(y).optimizer_state, objective(y), trees.cast_like(gradient, y)
         )

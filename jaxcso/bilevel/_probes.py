@@ -18,8 +18,6 @@ from jaxcso.bilevel._directions import Directions
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import X, Y
-from jaxcso.bilevel.solvers._black_box import BlackBox, solve_on_host
-from jaxcso.bilevel.solvers._inner_loop import InnerLoop
 
 # With more points, those along the directions share enough among themselves. Stacking larger trees costs more than
 # it saves.
@@ -43,8 +41,8 @@ class Probes:
         signs = np.repeat(np.array([0, 1, -1], np.int32), [1, count, count if directions.central else 0])
         self._points = signs, (np.arange(signs.size, dtype=np.int32) - 1) % count
         self._solved: Tree = None  # the fields of each point's solution, if all are solved at once
-        if isinstance(oracle.solver, BlackBox):
-            self._solved = {"y": self._solve_all_on_host(oracle.solver), "residual": None}
+        if oracle.solver is not None and oracle.solver.on_host:
+            self._solved = {"y": self._solve_all_on_host(), "residual": None}
             self.at_x = Solution.measured(InnerProblem(oracle.losses, x), self._solution(0).y, batches.take(0))
             return
         if self._gain_from_one_loop(y0):
@@ -62,7 +60,9 @@ class Probes:
         mean, caps = batching.mean(with_cap, indices, self._directions.chunk_size)
         solution = self.at_x
         if solution.capped is not None:
-            solution = dataclasses.replace(solution, capped=jnp.stack(caps.value).any() | solution.capped)
+            capped = jnp.stack(caps.value).any() | solution.capped
+            doubts = solution.doubts and solution.doubts | {"inner_capped": capped & ~solution.capped}
+            solution = dataclasses.replace(solution, capped=capped, doubts=doubts)
         return scale(optax.tree.size(mean), mean) if self._directions.distribution == "sphere" else mean, solution
 
     def _probe(self, j: jax.Array) -> Probe:
@@ -89,7 +89,8 @@ class Probes:
     def _gain_from_one_loop(self, y0: Y) -> bool:
         """Whether each step sends a new batch through features. The points can then share it, and the first layer."""
         losses, points = self._oracle.losses, len(self._points[0])
-        if not isinstance(self._oracle.solver, InnerLoop) or self._directions.chunk_size or mesh.free_axes():
+        solver = self._oracle.solver
+        if solver is None or not solver.follows_inner_loss or self._directions.chunk_size or mesh.free_axes():
             return False
         if losses.problem.inner_features is None or losses.problem.sample_inner is None:
             return False
@@ -107,12 +108,7 @@ class Probes:
         except NotImplementedError:  # an operation has no batching rule, which a single direction does not need
             return None
 
-    def _solve_all_on_host(self, solver: BlackBox) -> Y:
+    def _solve_all_on_host(self) -> Y:
         """In one call, so that they can run side by side, and neither chunks nor a mesh add any."""
-        batch = self._batches.take(0)
-
-        def solve_one(which: tuple[jax.Array, jax.Array]) -> Y:
-            moved = self._point(*which)
-            return solve_on_host(solver, self._oracle.losses, moved, self._oracle.start(moved), batch)
-
-        return jax.lax.map(solve_one, self._points, batch_size=self._directions.chunk_size or len(self._points[0]))
+        chunk = self._directions.chunk_size or len(self._points[0])
+        return jax.lax.map(lambda which: self._solve_at(self._point(*which)).y, self._points, batch_size=chunk)

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 import chex
 import jax
 
+from jaxcso._backend.samplers import draws_at_random
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
-from jaxcso.bilevel._indexed import Indexed
+from jaxcso.bilevel._indexed import Epochs, Indexed
 
 X: TypeAlias = Tree  # the outer variable, or a gradient in it
 Y: TypeAlias = Tree  # the inner variable, or a vector of its shape
@@ -98,3 +99,27 @@ def check_problem(problem: Any, *, needs_inner_loss: bool = True) -> None:
         raise ValueError(
             "problem.inner_loss is None. Give it one, or pass a Solver or a BlackBox to pzobo, hozog or direct."
         )
+
+
+def can_be_stated(problem: BilevelProblem) -> bool:
+    """Whether the inner loss's mean over its batches can be computed exactly."""
+    return isinstance(problem.sample_inner, Epochs) or not draws_at_random(problem.sample_inner)
+
+
+def without_sampler(problem: BilevelProblem, take: Callable[[int], Batch]) -> BilevelProblem:
+    """The problem whose inner loss is that mean. `take(0)` is the batch of a constant sampler."""
+    loss: Any = problem.inner_loss
+    features, sampler = problem.inner_features or (lambda x, batch: x), problem.sample_inner
+    if isinstance(sampler, Epochs):
+
+        def over_a_pass(x: X, y: Y, _: Batch) -> jax.Array:
+            return sampler.mean(lambda batch: checks.scalar("inner_loss", loss(features(x, batch), y, batch)))
+
+        return dataclasses.replace(problem, inner_loss=over_a_pass, inner_features=None, sample_inner=None)
+    batch = take(0)
+    return dataclasses.replace(
+        problem,
+        inner_loss=lambda x, y, _: loss(x, y, batch),
+        inner_features=problem.inner_features and (lambda x, _: features(x, batch)),
+        sample_inner=None,
+    )

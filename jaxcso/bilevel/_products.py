@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,8 @@ from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.trees import add_scaled, scale
-from jaxcso.bilevel._inner_problem import Features, InnerProblem
+from jaxcso.bilevel._inner_problem import RESOLUTION, Features, InnerProblem
 from jaxcso.bilevel._problem import Batch, X, Y
-
-RESOLUTION = 256  # the fewest units in the last place that a difference may span
 
 Products: TypeAlias = Callable[[Y], tuple[X, Y]]  # v -> (Jv, Hv), in float32 or wider
 
@@ -40,7 +38,11 @@ def uses_differences(hessian: str) -> bool:
 
 def exact_derivatives(inner: InnerProblem, y: Y, batch: Batch) -> InnerDerivatives:
     features, loss = _on_features(inner, batch)
-    grad_y, pullback = jax.vjp(jax.grad(loss, 1), features.floats, y)
+    try:
+        grad_y, pullback = jax.vjp(jax.grad(loss, 1), features.floats, y)
+        jax.eval_shape(pullback, grad_y)
+    except ValueError:  # a backward rule with a while loop, as an adaptive solver has, allows only forward mode
+        grad_y, pullback = _in_forward_mode(functools.partial(jax.grad(loss, (0, 1)), features.floats), y)
 
     def products(v: Y) -> tuple[X, Y]:
         in_features, in_y = pullback(trees.cast_like(v, y))
@@ -49,8 +51,22 @@ def exact_derivatives(inner: InnerProblem, y: Y, batch: Batch) -> InnerDerivativ
     return InnerDerivatives(trees.widen(grad_y), products, products, lambda v: None)
 
 
-def differenced_derivatives(inner: InnerProblem, y: Y, batch: Batch, radius: float | None = None) -> InnerDerivatives:
-    """Central differences of g_x and g_y along v, with y moved by `radius`, or by what suits the dtype."""
+def _in_forward_mode(gradients: Callable[[Y], tuple[Tree, Y]], y: Y) -> tuple[Y, Callable[[Y], tuple[Tree, Y]]]:
+    """H is symmetric, so the change of both gradients along v is the same pair of products."""
+    try:
+        jax.eval_shape(jax.jacfwd(lambda t: gradients(scale(t, y))), 1.0)  # a plain jvp fails only when compiled
+    except TypeError as error:
+        raise TypeError(
+            "JAX can take no second derivative of inner_loss, in either mode. Give a diffrax solver "
+            'scan_kind="bounded", as in diffrax.Tsit5(scan_kind="bounded"), or pass hessian="finite_difference".'
+        ) from error
+    return gradients(y)[1], lambda v: jax.jvp(gradients, (y,), (v,))[1]
+
+
+def differenced_derivatives(
+    inner: InnerProblem, y: Y, batch: Batch, radius: float | None = None, share: Any = 1.0
+) -> InnerDerivatives:
+    """Central differences of g_x and g_y along v, with y moved by `radius`, or by a share of what suits the dtype."""
     features, loss = _on_features(inner, batch)
     epsilon = trees.epsilon(y)
 
@@ -67,7 +83,7 @@ def differenced_derivatives(inner: InnerProblem, y: Y, batch: Batch, radius: flo
         ahead, behind = (jax.grad(loss, (0, 1))(features.floats, add_scaled(y, s, v)) for s in (step, -step))
         return ahead, behind, size / (2 * step)
 
-    def products(v: Y, share: float = 1.0) -> tuple[X, Y]:
+    def products(v: Y, share: float = share) -> tuple[X, Y]:
         ahead, behind, factor = gradients_around(v, share)
         in_features, in_y = scale(factor, sub(ahead, behind))
         return features.pull_back(in_features), in_y

@@ -19,12 +19,9 @@ from jaxcso._tracing.questions import allows_mixed_mode
 from jaxcso._tracing.traced import Traced, without_derivative
 from jaxcso.bilevel._inner_problem import InnerProblem, Objective, Solution
 from jaxcso.bilevel._oracle import BilevelOracle
-from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel.solvers._black_box import BlackBox
-from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop, advance
-from jaxcso.bilevel.solvers._proximal_gradient import ProximalDescent, ProximalGradient
-from jaxcso.bilevel.solvers._solver import Solver
-from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver, tolerance_of
+from jaxcso.bilevel._problem import X, Y
+from jaxcso.bilevel.solvers._inner_loop import advance
+from jaxcso.bilevel.solvers._interface import InnerSolver
 
 # Mixed mode pays where the loss's intermediate values dwarf y, and storing them for every step would leave the cache.
 _MIXED_RATIO, _MIXED_BYTES = 8, 2**25
@@ -32,7 +29,7 @@ _MIXED_RATIO, _MIXED_BYTES = 8, 2**25
 
 @dataclasses.dataclass(frozen=True)
 class Unrolling:
-    solver: InnerLoop | ProximalGradient | Solver
+    solver: InnerSolver
     forward: bool = False
     skipped: int = 0  # the first steps, which are not differentiated
     checkpoint: bool = False
@@ -49,10 +46,10 @@ class Unrolling:
 
     def unrolled(self, oracle: BilevelOracle, batches: LazyStack, point: X, x: X) -> tuple[Y, dict[str, Any]]:
         """y as a function of x, and the rest of its `Solution`. `point` is x without its derivative."""
-        if isinstance(self.solver, Solver):
+        descent = self._descent(oracle, x, batches)
+        if descent is None:
             solved = oracle.solve(x, oracle.start(x), batches)
             return solved.y, {"residual": solved.residual}
-        descent = self._descent(oracle, x, batches)
         iterate = descent.begin(oracle.start(point if self.skipped else x))
         if self.skipped:
             early = self._descent(oracle, point, batches)
@@ -67,15 +64,11 @@ class Unrolling:
         loop: Callable[..., Any] = _in_segments if self.checkpoint else advance
         if self.max_states is not None:
             loop = functools.partial(binomial_loop, slots=self.max_states)
-        solved = descent.finish(loop(step, iterate, self.skipped, self.solver.steps))
+        solved = descent.finish(loop(step, iterate, self.skipped, batches.count))
         return solved.y, {"residual": solved.residual, "optimizer_state": solved.optimizer_state}
 
     def _descent(self, oracle: BilevelOracle, x: X, batches: LazyStack) -> Any:
-        inner = InnerProblem(oracle.losses, x)
-        if isinstance(self.solver, InnerLoop):
-            return Descent.of(self.solver, inner, batches, oracle.warm)
-        assert isinstance(self.solver, ProximalGradient)
-        return ProximalDescent(self.solver, inner, batches, steady=True)
+        return self.solver.stepper(InnerProblem(oracle.losses, x), batches, oracle.warm, steady=True)
 
     def _mixed_mode_pays(self, inner: InnerProblem, batches: LazyStack, y: Y) -> bool:
         objective = Traced(inner.objective(batches.take(0)), y)
@@ -84,20 +77,6 @@ class Unrolling:
             values > _MIXED_RATIO * trees.size_in_bytes(y) and values * (batches.count - self.skipped) > _MIXED_BYTES
         )
         return is_large and allows_mixed_mode(objective)
-
-
-def check_unrollable(method: str, problem: BilevelProblem, inner: InnerSolver) -> None:
-    check_solver(problem, inner)
-    if isinstance(inner, BlackBox):
-        raise TypeError(
-            f"inner is a BlackBox, and {method} needs derivatives of the solver. Use aid, which needs those of "
-            "inner_loss alone, or pzobo, hozog or direct, which need none."
-        )
-    if tolerance_of(inner) is not None:
-        raise ValueError(
-            f"inner has a tolerance, and {method} cannot differentiate a loop of unknown length. "
-            "Leave it out, or use aid."
-        )
 
 
 def push_forward(function: Callable[..., Any], x: X, *others: tuple[Tree, Tree]) -> tuple[Tree, Tree, Tree]:

@@ -11,7 +11,6 @@ from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._problem import X
 from jaxcso.bilevel._unrolling import Unrolling
-from jaxcso.bilevel.solvers._solver import Solver
 
 _DOUBTFUL_SHARE = 0.2  # of the device's memory. XLA can need a few times what a program must store
 
@@ -19,7 +18,7 @@ _DOUBTFUL_SHARE = 0.2  # of the device's memory. XLA can need a few times what a
 def fits_in_memory(unrolling: Unrolling, now: _guards.Situation) -> None:
     """What must be stored is known from a trace. Where that is large, the compiler is asked for the whole need."""
     oracle, batches = now.oracle, now.inner_batches
-    one_state = trees.size_in_bytes((now.y, now.optimizer and jax.eval_shape(now.optimizer.optimizer.init, now.y)))
+    one_state = trees.size_in_bytes((now.y, now.optimizer and jax.eval_shape(now.optimizer.init, now.y)))
     if unrolling.forward:
         entries = optax.tree.size(now.x)
         stored = entries * (one_state + trees.size_in_bytes(now.x))
@@ -49,7 +48,7 @@ def _advice(unrolling: Unrolling, now: _guards.Situation, one_state: int) -> str
     each = f"One copy of y and its optimizer's state takes {one_state / 2**30:,.2f} GiB"
     if unrolling.forward:
         return f"{each}, and forward mode keeps one for each entry of x. Use itd in reverse mode."
-    if isinstance(unrolling.solver, Solver):
+    if unrolling.solver.steps is None:
         return "Use aid, which stores nothing of the solver."
     if unrolling.max_states == 1 or now.inner_batches.count - unrolling.skipped == 1:
         return f"{each}, and even one step is too large. Lower the batch size, or use a smaller model."

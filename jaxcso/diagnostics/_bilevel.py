@@ -21,10 +21,9 @@ from jaxcso.bilevel._linear import conjugate_gradient
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.bilevel.methods._aid import aid
-from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
-from jaxcso.bilevel.solvers._proximal_gradient import ProximalDescent, ProximalGradient
+from jaxcso.bilevel.solvers._interface import InnerSolver
+from jaxcso.bilevel.solvers._proximal_gradient import ProximalGradient
 from jaxcso.bilevel.solvers._solver import Solver
-from jaxcso.bilevel.solvers._solving import InnerSolver, solve
 from jaxcso.diagnostics._compare import Comparison, flatten, precise_program
 from jaxcso.diagnostics._diagnosis import Diagnosis, Printable, table, with_warnings
 from jaxcso.diagnostics._statistics import Norm
@@ -90,15 +89,14 @@ class Method:
         return cls(problem, ProximalGradient(1), "exact")
 
     def solver_with(self, steps: int | None) -> InnerSolver:
-        solver = self.solver
-        if steps is not None and isinstance(solver, InnerLoop):
-            return InnerLoop(solver.optimizer, steps)
-        if steps is not None and isinstance(solver, ProximalGradient):
-            return ProximalGradient(steps, step_size=solver.step_size, accelerated=solver.accelerated)
-        return dataclasses.replace(solver, warm_start=False)
+        solver: Any = self.solver
+        changes = {"steps": steps, "tolerance": None, "carry_state": False, "restart_every": None} if steps else {}
+        return dataclasses.replace(
+            solver, warm_start=False, **{name: changes[name] for name in changes.keys() & vars(solver)}
+        )
 
     def estimator(self, inner_steps: int | None, linear_steps: int) -> Estimator:
-        return aid(self.problem, self.solver_with(inner_steps), steps=linear_steps, hessian=self.hessian)
+        return aid(self.problem, self.solver_with(inner_steps), steps=linear_steps, hessian=self.hessian, inexact=True)
 
 
 class BilevelDiagnosis(Diagnosis):
@@ -203,24 +201,23 @@ class StepStudy:
             Solver(lambda x, y0, batch: self._losses.y_skeleton.fill(y)),
             solver=lambda operator, b, start: conjugate_gradient(operator, b, steps).v,
             hessian=self.method.hessian,
+            inexact=True,
         )
         whole = skeleton.fill(x)
         return flatten(skeleton.select(estimator.estimate(jax.random.key(0), whole, estimator.init(whole))[0]))
 
     def _solve(self, start: Tree) -> tuple[dict[Any, Tree], bool]:
         """y after each number of steps, and whether it came to rest. The number is `None` for a solver with none."""
-        most = max(_MOST_INNER_STEPS, 2 * getattr(self.method.solver, "steps", 0))
+        most = max(_MOST_INNER_STEPS, 2 * (self.method.solver.steps or 0))
         solver, losses, x = self.method.solver_with(most), self._losses, self._x
         batches = LazyStack.given(None, most)
-        if not isinstance(solver, InnerLoop | ProximalGradient):
-            return {
-                None: precise_program(lambda y: solve(solver, InnerProblem(losses, x), y, batches).y, start)(start)
-            }, True
 
         def descent() -> Any:
-            if isinstance(solver, InnerLoop):
-                return Descent.of(solver, InnerProblem(losses, x), batches)
-            return ProximalDescent(solver, InnerProblem(losses, x), batches)
+            return solver.stepper(InnerProblem(losses, x), batches)
+
+        if descent() is None:
+            solve = precise_program(lambda y: solver.run(InnerProblem(losses, x), y, batches).y, start)
+            return {None: solve(start)}, True
 
         def stretch(arguments: tuple[Any, jax.Array]) -> Any:
             (iterate, (first, stop)), step = arguments, descent().step

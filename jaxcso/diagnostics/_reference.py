@@ -8,22 +8,19 @@ import numpy as np
 import optax
 
 from jaxcso._backend.batching import LazyStack
-from jaxcso._core import checks, trees
+from jaxcso._core import checks, doubts, trees
+from jaxcso._core.optimizers import ProjectState, contains
 from jaxcso._core.partition import Skeleton, Tree
 from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel._estimator import BilevelEstimator
 from jaxcso.bilevel._inner_problem import InnerProblem
 from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._optimizer_probes import OptimizerProbe
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.bilevel.methods._aid import aid
-from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
-from jaxcso.bilevel.solvers._proximal_gradient import ProximalGradient
 from jaxcso.diagnostics._compare import flatten, precise_program
 
-_SOLVER_STEPS, _PROXIMAL_STEPS = 500, 10_000
-_TOLERANCE = 1e-3
-_MOVED, _FAR = 1e-4, 1e-2  # distances from the solution, as shares of its size
+_FAR = 1e-2  # a distance from the solution, as a share of its size
+_AT_REST = 1e-3  # a second solve's move, as a share of the first's or of the distance left
 
 
 def given_gradient(reference: Tree, x: Tree, skeleton: Skeleton) -> np.ndarray:
@@ -50,7 +47,7 @@ def can_be_solved(problem: BilevelProblem) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class SolvedProblem:
-    """Implicit differentiation with long solves, and a warning if they were not long enough."""
+    """The checked hypergradient, or NaN and the cause."""
 
     losses: Losses
     x: Tree
@@ -66,50 +63,35 @@ class SolvedProblem:
                 "Pass the true gradient, or an accurate Estimator such as aid on the full data."
             )
 
-        def solve(arguments: tuple[Tree, Skeleton]) -> tuple[jax.Array, Tree, Any, jax.Array]:
+        def solve(arguments: tuple[Tree, Skeleton]) -> tuple[jax.Array, Tree, Any]:
             x, skeleton = arguments
-            losses, y0 = Losses.at(problem, x, skeleton)
-            inner, whole = InnerProblem(losses, x), skeleton.fill(x)
-            first_residual = inner.residual(inner.objective(None), y0)
-            solver: InnerLoop | ProximalGradient = InnerLoop(optax.lbfgs(), _SOLVER_STEPS)
-            if problem.inner_prox is not None:
-                rounding: Any = 10 * trees.epsilon(y0) * first_residual
-                solver = ProximalGradient(_PROXIMAL_STEPS, tolerance=rounding)
-            estimator = aid(problem, solver, steps=_SOLVER_STEPS)
+            estimator, whole = aid(problem), skeleton.fill(x)
             gradient, state, info = estimator.estimate(jax.random.key(0), whole, estimator.init(whole))
-            return flatten(skeleton.select(gradient)), state.y_floats, info, first_residual
+            return flatten(skeleton.select(gradient)), state.y_floats, info.doubts
 
-        gradient, y, info, first_residual = precise_program(solve, (x, skeleton))((x, skeleton))
-        # A start that is already a solution leaves nothing to reduce.
-        solved = info.inner_residual <= _TOLERANCE * max(first_residual, _TOLERANCE)
-        solved = solved and info.linear_residual <= _TOLERANCE and not info.extras["negative_curvature"]
-        warning = (
-            f"The reference is unreliable: its solves left an inner residual of {info.inner_residual:.2g} and a linear "
-            f"residual of {info.linear_residual:.2g}. Pass a reference of your own."
-        )
-        return cls(
-            Losses.at(problem, x, skeleton)[0], x, np.asarray(gradient, np.float64), y, [] if solved else [warning]
-        )
+        gradient, y, flags = precise_program(solve, (x, skeleton))((x, skeleton))
+        warnings = [f"There is no reference. {doubts.message(name)}" for name in doubts.raised(flags)]
+        return cls(Losses.at(problem, x, skeleton)[0], x, np.asarray(gradient, np.float64), y, warnings)
 
     def is_missed_by(self, estimator: Estimator) -> bool:
         """Whether an estimator's inner loop heads for another point, and not merely slowly for this one."""
         solver = estimator._solver if isinstance(estimator, BilevelEstimator) else None
-        if not isinstance(solver, InnerLoop):
-            return False
         losses, x, start = self.losses, self.x, self.losses.start(self.x)
+        if solver is None or self.warnings or (optimizer := solver.optimizer_at(losses, x)) is None:
+            return False
 
         def solve_from(y0: Tree) -> Tree:
-            return Descent.of(solver, InnerProblem(losses, x), LazyStack.given(None, solver.steps)).solve(y0).y
+            return solver.run(InnerProblem(losses, x), y0, LazyStack.given(None, solver.steps or 1)).y
 
-        def distance(y: Tree) -> float:
-            return float(trees.norm(optax.tree.sub(y, self.y)))
+        def distance(y: Tree, other: Tree) -> float:
+            return float(trees.norm(optax.tree.sub(y, other)))
 
-        solve, probe = precise_program(solve_from, start), OptimizerProbe(solver, losses, x, start)
-        size, reached = max(float(trees.norm(self.y)), distance(start)), solve(start)
-        if probe.projects() or probe.clamps_to_an_array():
-            return distance(solve(self.y)) > _MOVED * size
-        if distance(reached) <= _FAR * size:
-            return False
+        solve = precise_program(solve_from, start)
+        size, reached = max(float(trees.norm(self.y)), distance(start, self.y)), solve(start)
+        if contains(optimizer.init(start), (ProjectState,)):
+            return distance(solve(self.y), self.y) > _FAR**2 * size
+        left = distance(reached, self.y)
         # A loop that is only slow moves as far in a second solve as in the first.
-        first, second = (float(trees.norm(optax.tree.sub(*ys))) for ys in ((reached, start), (solve(reached), reached)))
-        return bool(probe.frozen_leaves()) or second <= _TOLERANCE * min(first, distance(reached))
+        return left > _FAR * size and distance(solve(reached), reached) <= _AT_REST * min(
+            distance(reached, start), left
+        )

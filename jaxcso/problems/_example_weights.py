@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,20 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._backend import batching
-from jaxcso._core import checks, trees
-from jaxcso._core.partition import Tree, is_traced, split
+from jaxcso._core import checks
+from jaxcso._core.doubts import Failed, spoiled_by, throw_if_any
+from jaxcso._core.partition import Tree, is_traced
 from jaxcso._core.protocol import Estimator, Info
-from jaxcso.bilevel._batches import Batches, Stream
-from jaxcso.bilevel._indexed import WeightedPasses, epochs
-from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._problem import BilevelProblem
+from jaxcso.bilevel._indexed import epochs
+from jaxcso.bilevel._problem import BilevelProblem, without_sampler
 from jaxcso.bilevel.methods._aid import aid
 from jaxcso.bilevel.methods._itd import itd
+from jaxcso.bilevel.solvers._interface import InnerSolver
 from jaxcso.bilevel.solvers._solver import Solver
-from jaxcso.bilevel.solvers._solving import InnerSolver
-
-_UNTRAINED = 0.1
 
 
 def example_weights(
@@ -60,9 +55,13 @@ def example_weights(
 
     ``unrolled_scores(inner, key, *, max_states=None, chunk_size=None)``
         Through the whole training run, by :func:`jaxcso.itd`. The run is that of ``solve_inner`` with the same key.
-    ``influence_scores(trained, *, damping=0.0, steps=200, tolerance=1e-3, chunk_size=None)``
-        The influence function at trained parameters, by :func:`jaxcso.aid`, with the Hessian of all the rows. A test
-        row's scores are NaN if CG meets non-positive curvature or misses the tolerance. A network needs ``damping``.
+    ``influence_scores(trained, *, damping=0.0, accuracy=None, inexact=False, chunk_size=None, ...)``
+        The influence function at trained parameters, by :func:`jaxcso.aid`, with the Hessian of all the rows. It fails
+        unless ``trained`` is within about 1% of a minimum. For a network that is not, pass ``damping`` and
+        ``inexact=True``: the formula is then taken at ``trained`` as it is, by CG to a ``tolerance`` of 1e-3 in at most
+        200 ``steps``, and fails only if CG does.
+
+    A failure raises :class:`~jaxcso.Failed`. Under ``jit``, the scores of the test rows that failed are NaN.
 
     The test rows share the run and its stored states, or the forward passes of each Hessian product. Each needs a few
     copies of the parameters; ``chunk_size`` takes that many at a time, and repeats the shared work for each chunk.
@@ -123,7 +122,7 @@ def example_weights(
         inner_loss,
         lambda x, params, batch: row_losses(params, test).mean(),
         lambda x: params,
-        sample_inner=None if batches == 1 else WeightedPasses(padded.sample, batches),
+        sample_inner=None if batches == 1 else padded,
         _row_loss=row_loss,
         _test=test,
         _weights=weights,
@@ -145,7 +144,7 @@ class ExampleWeights(BilevelProblem):
         scores, _ = self._for_each_test_row(functools.partial(itd, inner=inner, max_states=max_states), key, chunk_size)
         if not is_traced(scores) and not jnp.isfinite(scores).all():
             message = "Some scores are not finite, so training or its derivative diverged. Lower the inner rate."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            raise Failed(message, scores, ("not_finite",))
         return scores
 
     def influence_scores(
@@ -153,55 +152,31 @@ class ExampleWeights(BilevelProblem):
         trained: Tree,
         *,
         damping: float = 0.0,
-        steps: int = 200,
-        tolerance: float = 1e-3,
+        accuracy: float | None = None,
+        inexact: bool = False,
+        steps: int | None = None,
+        tolerance: float | None = None,
         chunk_size: int | None = None,
     ) -> jax.Array:
         """The influence function at trained parameters. See :func:`example_weights`."""
-        tolerance = checks.positive("tolerance", tolerance)
-        batches = self.sample_inner.batches if isinstance(self.sample_inner, WeightedPasses) else 1
+        if inexact:
+            steps, tolerance = 200 if steps is None else steps, 1e-3 if tolerance is None else tolerance
+        options: dict[str, Any] = {"steps": steps, "tolerance": tolerance, "accuracy": accuracy, "inexact": inexact}
 
         def method(problem: BilevelProblem) -> Estimator:
             at_trained = dataclasses.replace(problem, inner_init=lambda x: trained)
-            stay = Solver(lambda x, y0, batch: y0)
-            return aid(at_trained, stay, steps=steps, tolerance=tolerance, damping=damping, product_batches=batches)
+            on_all_rows = without_sampler(at_trained, lambda _: None)
+            return aid(on_all_rows, Solver(lambda x, y0, batch: y0), damping=damping, **options)
 
-        # Each product is a whole pass, so the order of the rows does not matter.
         scores, info = self._for_each_test_row(method, jax.random.key(0), chunk_size)
-        assert info.extras is not None
-        failed, indefinite = jnp.asarray(info.linear_capped, bool), info.extras["negative_curvature"]
-        if not is_traced(failed) and failed.any():
-            cause = f"CG did not reach tolerance={tolerance} in {steps} steps. Raise steps, damping or tolerance."
-            if indefinite.any():
-                cause = f"the Hessian with damping={damping} is not positive definite. Raise damping."
-            if not jnp.isfinite(scores).all():
-                cause = "a loss or a derivative is not finite. Check trained, and the rows of train and test."
-            warnings.warn(
-                f"The scores of {failed.sum()} of {failed.size} test rows are NaN: {cause}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        elif not is_traced(failed) and (share := self._gradient_left(trained, batches)) > _UNTRAINED:
-            warnings.warn(
-                f"The training gradient at trained is {share:.0%} of that at the start, and the influence function "
-                "assumes that it is zero. Train further, with this loss and penalty, or use unrolled_scores.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return jnp.where(failed[:, None], jnp.nan, scores)
-
-    def _gradient_left(self, trained: Tree, batches: int) -> jax.Array:
-        """The norm of the training gradient over all the rows, as a share of its size at the start or at zero."""
-        ones, key = jnp.ones(self._weights), jax.random.key(0)
-        losses, start = Losses.at(self, *split(ones))
-        one_pass = Stream.of(self, Batches("inner", batches)).fresh(key)
-
-        def norm_at(y: Tree) -> jax.Array:
-            return trees.norm(batching.mean(lambda batch: jax.grad(losses.inner, 1)(ones, y, batch), one_pass, 1))
-
-        points = (trees.cast_like(split(trained)[0], start), start, trees.zeros(start))
-        left, *sizes = map(jax.jit(norm_at), points)
-        return left / jnp.fmax(*sizes)
+        doubts = info.doubts
+        if inexact:
+            indefinite, is_finite = info.extras["negative_curvature"] > 0, jnp.isfinite(scores).all(1)
+            capped = (info.linear_capped > 0) & ~indefinite & is_finite
+            doubts = {"not_finite": ~is_finite, "negative_curvature": indefinite, "linear_capped": capped}
+            scores = jax.vmap(spoiled_by)(doubts, scores)
+        throw_if_any(doubts, "influence_scores failed for some test rows, whose scores in .result are NaN", scores)
+        return scores
 
     def _for_each_test_row(
         self, method: Callable[[BilevelProblem], Estimator], key: chex.PRNGKey, chunk_size: int | None

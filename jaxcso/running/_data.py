@@ -46,7 +46,6 @@ class Reader:
                 "batches, a loader, or the generator that a function returns."
             )
         self._failure: BaseException | None = None  # kept until the items before it have been used
-        self.latest: collections.deque[Stack] = collections.deque(maxlen=_CHECKED_ITEMS)
         self._data = data
         self._iterator: Any = iter(data)
         self._has_state = all(callable(getattr(self._iterator, name, None)) for name in ("get_state", "set_state"))
@@ -178,7 +177,6 @@ class Reader:
     def note_use(self, count: int) -> None:
         """Steps have been made with so many of the stacked items. The others go back."""
         (stack, read), self._stacked = self._stacked or (self.first, 0), None
-        self.latest.extend(map(stack.only, range(count)[-_CHECKED_ITEMS:]))
         self._ahead.extendleft(map(stack.item, reversed(range(count, read))))
         self._next_step -= read - count
 

@@ -20,7 +20,7 @@ from jaxcso._backend import processes
 from jaxcso._core import checks, doubts
 from jaxcso._core.partition import Tree, is_array, split_parameters
 from jaxcso._core.protocol import Estimator, example_estimator
-from jaxcso.running import _arguments, _review, _signals
+from jaxcso.running import _arguments, _signals
 from jaxcso.running._compiling import Compiler, using_mesh
 from jaxcso.running._data import Reader
 from jaxcso.running._history import Spacing
@@ -153,7 +153,6 @@ def run(
             )
         elif job.history.steps < steps:
             job.advance(steps)
-        reviewed = _review.reviewed(job)
         result = job.result(found)
         causes = doubts.raised(result.doubts)
         if causes and not throw:
@@ -164,7 +163,6 @@ def run(
         raise doubts.Failed(
             " ".join([where, *(found.get(name) or doubts.message(name) for name in causes)]), result, causes
         )
-    result.doubts.update(reviewed)
     return result
 
 

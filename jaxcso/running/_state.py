@@ -77,7 +77,6 @@ class RunState:
     causes: jax.Array = dataclasses.field(repr=False)  # a bit for each doubt of that step, in the order of their names
     running_output: Average | Reservoir | None = dataclasses.field(repr=False)
     drawn: trees.Sum = dataclasses.field(repr=False)
-    capped: dict[str, jax.Array] = dataclasses.field(repr=False)  # the steps in which a solve missed its tolerance
     search: Search | None = dataclasses.field(repr=False)
     injected: Any = dataclasses.field(repr=False)  # the values that `optax.inject_hyperparams` was given
 

@@ -14,7 +14,6 @@ from jax import lax
 
 from jaxcso._backend import batching, loops, mesh, sharding
 from jaxcso._core import checks, hardware, trees
-from jaxcso._core.doubts import CAPS
 from jaxcso._core.optimizers import LINE_SEARCHES, contains, take_step
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import Doubts, Estimate, Estimator, Info, checked_estimate, cued, halves
@@ -91,7 +90,6 @@ class Loop:
             causes=jnp.uint32(0),
             running_output=None if output is None else output.start(x),
             drawn=trees.Sum.starting_at(jnp.zeros(())),
-            capped={name: jnp.int32(0) for name in CAPS},
             search=search,
             injected=injected_in(optimizer_state),
         )
@@ -132,7 +130,6 @@ class Loop:
         healthy = state.diverged_at < 0
         fails = healthy & functools.reduce(operator.or_, doubts.values(), ~jnp.isfinite(square))
         output = state.running_output
-        caps = {name: getattr(info, name) for name in CAPS}
         # Only the parameters freeze. Freezing the states would batch their counters under vmap.
         state = dataclasses.replace(
             state,
@@ -142,10 +139,6 @@ class Loop:
             diverged_at=jnp.where(fails, t, state.diverged_at),
             causes=jnp.where(fails, _as_bits(doubts), state.causes) if doubts else state.causes,
             running_output=output and output.add(x, jnp.where(healthy, weight, 0), uniform),
-            capped={
-                name: n if caps[name] is None else n + jnp.any(caps[name]).astype(jnp.int32)
-                for name, n in state.capped.items()
-            },
             search=search,
         )
         return state, (info, square), doubts

@@ -23,7 +23,7 @@ _ORBAX_NOTE = "commit_success.txt"  # holds only the path it was written to
 
 _RENAMED_SINCE_1 = {"params": "last_params", "output": "running_output", "samples": "drawn"}
 _NEW_SINCE_1 = re.compile(
-    r"causes|capped\[|search\.(first_value|unit|stuck|info\.(doubts|error))|history\['(gradient_norm|error)'"
+    r"causes|search\.(first_value|unit|stuck|info\.(doubts|error))|history\['(gradient_norm|error)'"
 )
 _FILLED_WITH = {"search.first_value": np.nan, "search.unit": 1}
 # Format 1 left these settings out at these values. A wrapping estimator puts a prefix before them.
@@ -82,12 +82,12 @@ def read(path: pathlib.Path, models: Mapping[str, Any], settings: Mapping[str, A
 
 
 def _renamed(entries: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 also held the output, as `chosen`, which follows from the state."""
+    """Format 1 also held the output, as `chosen`, which follows from the state, and counts of missed tolerances."""
 
     def rename(name: str) -> str:
         return re.sub(r"^run\.(\w+)", lambda field: _RENAMED_SINCE_1.get(field[1], field[1]), name)
 
-    return {rename(name): entry for name, entry in entries.items() if not name.startswith("chosen")}
+    return {rename(name): entry for name, entry in entries.items() if not name.startswith(("chosen", "run.capped"))}
 
 
 def _migrated(

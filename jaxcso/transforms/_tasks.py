@@ -4,17 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxcso._backend import batching, samplers
 from jaxcso._backend.batching import LazyStack, Maximum
 from jaxcso._backend.building import build_estimator
 from jaxcso._core import checks, trees
-from jaxcso._core.doubts import CAPS
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import (
     Cued,
-    Doubts,
     EmptyState,
     Estimate,
     Estimator,
@@ -25,7 +22,7 @@ from jaxcso._core.protocol import (
     halves,
 )
 
-_WORST_OF_TASKS = ("inner_residual", "linear_residual", "doubts", *CAPS)
+_WORST_OF_TASKS = ("inner_residual", "linear_residual", "inner_capped", "linear_capped", "error", "doubts")
 
 
 def over_tasks(
@@ -40,7 +37,7 @@ def over_tasks(
     """The mean of ``make_estimator(task)`` over sampled tasks, or over a given batch of them.
 
     Each task has its own key, and nothing passes from one task to another. ``info`` holds the mean value and extras,
-    the total of the draws, and the *largest* residuals of any task.
+    the total of the draws, and the *largest* residuals and error of any task. One task that fails fails the estimate.
 
     Args:
         make_estimator: ``make_estimator(task) -> Estimator``. It may be ``stateful`` only with ``carry_state``.
@@ -125,21 +122,6 @@ def over_tasks(
         gradient, value, samples, extras, worst = means
         return gradient, states, Info(value, count * (samples + task_draws), extras=extras, **worst.value)
 
-    def review(key: jax.Array, x0: Tree, x: Tree, skeleton: Skeleton, state: Any, history: dict[str, Any]) -> Doubts:
-        drawn, key = draw(key).draws
-        step_tasks = read(drawn)
-
-        def clears_task(index: jax.Array) -> Maximum:
-            estimator, task_key = make_estimator(step_tasks.take(index)), jax.random.fold_in(key, index)
-            assert estimator.review is not None
-            own = trees.row(state, index) if carry_state else None
-            doubts = estimator.review(task_key, skeleton.fill(x0), skeleton.fill(x), own, history)
-            return Maximum(jax.tree.map(jnp.logical_not, doubts))
-
-        # The history has the largest residuals of any task, so a doubt stands only if they are too large for all.
-        cleared = batching.mean(clears_task, LazyStack.computed(lambda index: index, count), chunk_size)
-        return {name: flag == 0 for name, flag in cleared.value.items()}
-
     example = example_estimator(make_estimator, lambda: read(draw(jax.random.key(0)).draws[0]).take(0))
     if example.stateful and not carry_state:
         raise ValueError(
@@ -157,5 +139,4 @@ def over_tasks(
         samples=None if per_task is None else lambda counts: count * (per_task(counts) + task_draws),
         stateful=example.stateful,
         deterministic=sample_task is None and example.deterministic,
-        review=None if example.review is None else review,
     )

@@ -114,7 +114,7 @@ def test_bome_finds_the_best_of_many_minimisers_where_aid_does_not():
     result = jaxcso.run(jaxcso.bome(CIRCLE, inner, step_size=rate), optax.sgd(rate), 1.0, key=KEY, steps=2000)
     assert_close((result.params, result.estimator_state.y), (4.0, TARGET * 4 / 5), 5e-3)
     # aid never leaves the minimiser nearest to the start, on the first axis, where the best x is (3 + 3)/2.
-    implicit = jaxcso.aid(CIRCLE, inner, steps=1)
+    implicit = jaxcso.aid(CIRCLE, inner, steps=1, inexact=True)
     assert_close(jax.jit(lambda: jaxcso.run(implicit, optax.sgd(0.2), 1.0, key=KEY, steps=100).params)(), 3.0, 1e-2)
 
 

@@ -1,6 +1,5 @@
 """Where a method would lose a gradient or use a wrong formula, it refuses."""
 
-import dataclasses
 import warnings
 
 import jax
@@ -14,12 +13,13 @@ from tests.support import HYPERGRADIENT, assert_close, descent, estimate, quadra
 
 ONES = jnp.ones(3)
 IMPLICIT = {
-    "aid": lambda problem, inner: jaxcso.aid(problem, inner, steps=3),
+    "aid": lambda problem, inner: jaxcso.aid(problem, inner, steps=3, inexact=True),
     "stocbio": lambda problem, inner: jaxcso.stocbio(problem, inner, steps=3, step_size=0.1),
     "amigo": lambda problem, inner: jaxcso.amigo(problem, inner, steps=3, step_size=0.1),
 }
 STATIONARY = IMPLICIT | {"f2sa": lambda problem, inner: jaxcso.f2sa(problem, inner, penalty=10)}
 BLIND_TO_THE_START = STATIONARY | {
+    "checked aid": jaxcso.aid,
     "darts": lambda problem, inner: jaxcso.darts(problem, step_size=0.1),
     "soba": lambda problem, inner: jaxcso.soba(problem, step_size=0.1),
     "saba": lambda problem, inner: jaxcso.saba(problem, ONES, ONES, step_size=0.1),
@@ -55,9 +55,9 @@ def test_stop_gradient_says_that_no_gradient_is_wanted():
     assert_close(estimate(estimator, X)[0], {"pull": HYPERGRADIENT, "extra": np.zeros(3)})
 
 
-@pytest.mark.parametrize("constraint", [jaxcso.project(lambda y: y / 2), optax.keep_params_nonnegative()])
 @pytest.mark.parametrize("name", IMPLICIT)
-def test_a_projection(name, constraint):
+def test_a_projection(name):
+    constraint = jaxcso.project(lambda y: y / 2)
     with pytest.raises(ValueError, match=r"projects.*Use itd, pzobo or f2sa"):
         IMPLICIT[name](quadratic(), jaxcso.InnerLoop(optax.chain(optax.sgd(0.1), constraint), 5)).init(ONES)
 
@@ -81,11 +81,8 @@ def test_ordinary_optimizers_pass(optimizer):
     assert IMPLICIT["aid"](quadratic(), jaxcso.InnerLoop(optimizer, 5)).init(ONES).y.shape == (3,)
 
 
-def test_a_clamp_on_a_scalar_and_a_set_that_moves_with_x():
+def test_a_set_that_moves_with_x():
     problem = jaxcso.BilevelProblem(lambda x, y, batch: (y - 2 * x) ** 2, lambda x, y, batch: y**2, lambda x: 0.0)
-    clamped = jaxcso.InnerLoop(optax.chain(optax.sgd(0.1), optax.keep_params_nonnegative()), 5)
-    with pytest.raises(ValueError, match="projects"):
-        estimate(IMPLICIT["aid"](problem, clamped), 1.0)
     moving = jaxcso.InnerLoop(lambda x: optax.chain(optax.sgd(0.1), jaxcso.project(lambda y: jnp.minimum(y, x))), 5)
     with pytest.raises(ValueError, match="only for a fixed set"):
         STATIONARY["f2sa"](problem, moving).init(1.0)
@@ -136,59 +133,20 @@ def test_a_difference_too_small_for_the_dtype():
             assert build().y.dtype == np.float64
 
 
-def test_weight_decay_before_adam_is_no_projection():
-    optimizer = optax.chain(optax.add_decayed_weights(1e-4), optax.adam(optax.cosine_decay_schedule(0.1, 500)))
-    assert_close(estimate(IMPLICIT["aid"](quadratic(), jaxcso.InnerLoop(optimizer, 500)), ONES)[0], HYPERGRADIENT, 1e-3)
-
-
-def stateless(update):
-    return optax.chain(optax.sgd(0.1), optax.stateless(update))
-
-
-def with_counter(optimizer):
-    problem = quadratic(inner_init=lambda x: {"w": x, "count": jnp.int32(0)})
-    problem = dataclasses.replace(problem, inner_loss=lambda x, y, _: y["w"] @ x, outer_loss=lambda x, y, _: y["w"][0])
-    return jaxcso.itd(problem, jaxcso.InnerLoop(optimizer, 2))
-
-
-def with_spare_leaf(optimizer):
-    problem = jaxcso.BilevelProblem(lambda x, y, _: y[0] @ y[0], lambda x, y, _: y[0] @ y[1], lambda x: [x, x])
-    return jaxcso.itd(problem, jaxcso.InnerLoop(optimizer, 2))
-
-
-def warm(optimizer, steps):
-    return jaxcso.direct(quadratic(), jaxcso.InnerLoop(optimizer, steps, warm_start=True))
-
-
 def truncated(optimizer):
     return jaxcso.itd(quadratic(), jaxcso.InnerLoop(optimizer, 3), truncate=1)
 
 
-RAMP, GENERATOR = optax.linear_schedule(0.0, 0.2, 10), np.random.default_rng(0)
-ADD_ONE = optax.stateless(lambda updates, _: jax.tree.map(jnp.ones_like, updates))
+GENERATOR = np.random.default_rng(0)
 SUSPECT = {
-    "clamps y": lambda: IMPLICIT["aid"](
-        quadratic(), jaxcso.InnerLoop(stateless(lambda step, y: jnp.minimum(y + step, np.arange(3.0)) - y), 5)
-    ),
     "projects after L-BFGS": lambda: jaxcso.direct(
         quadratic(), jaxcso.InnerLoop(optax.chain(optax.lbfgs(), jaxcso.project(jnp.tanh)), 5)
     ),
-    "lasts longer than its 9 steps": lambda: warm(optax.sgd(RAMP), 9),
-    "lasts longer than its 1 steps": lambda: warm(optax.inject_hyperparams(optax.adam)(RAMP), 1),
-    r"advance y\['count'\]": lambda: with_counter(
-        optax.partition({"w": optax.sgd(0.1), "count": ADD_ONE}, {"w": "w", "count": "count"})
-    ),
-    r"does not use y\[1\].*LAMB": lambda: with_spare_leaf(optax.lamb(0.1, eps_root=1e-8)),
-    r"does not use y\[1\].*LARS": lambda: with_spare_leaf(optax.lars(0.1)),
     "truncate gives the rates": lambda: truncated(lambda x: optax.sgd(lambda count: x[count])),
     "sample_inner .*key": lambda: jaxcso.soba(quadratic(sample_inner=lambda key: GENERATOR.normal()), step_size=0.1),
     "sample_outer .*key": lambda: jaxcso.direct(quadratic(sample_outer=lambda key: ONES), descent()),
 }
 SOUND = {
-    "a schedule that ends": lambda: warm(optax.sgd(RAMP), 10),
-    "warm adam": lambda: warm(optax.adam(0.1), 1),
-    "decay of a counter": lambda: with_counter(optax.adamw(0.1, eps_root=1e-8)),
-    "a spare leaf under adam": lambda: with_spare_leaf(optax.adam(0.1, eps_root=1e-8)),
     "one learnt rate": lambda: truncated(lambda x: optax.sgd(x[0])),
     "a meant constant": lambda: jaxcso.direct(quadratic(sample_outer=jaxcso.deterministic(lambda key: 1)), descent()),
 }

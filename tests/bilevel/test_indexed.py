@@ -111,7 +111,7 @@ def test_product_batches_over_epochs_give_the_full_data_hypergradient():
         problem = jaxcso.BilevelProblem(
             inner_loss, outer_loss, jnp.zeros_like, sample_inner=sampler, sample_outer=sampler
         )
-        return jaxcso.aid(problem, jaxcso.Solver(lambda x, y0, batch: x / 2), steps=5, **options)
+        return jaxcso.aid(problem, jaxcso.Solver(lambda x, y0, batch: x / 2), steps=5, inexact=True, **options)
 
     whole, parts = (
         estimate(one, np.ones(3)) for one in (build(None), build(jaxcso.epochs(rows, 4), product_batches=3))

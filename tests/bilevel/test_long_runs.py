@@ -59,7 +59,7 @@ WINDOWED = {
     "direct": lambda inner: jaxcso.direct(PROBLEM, inner),
     "pzobo": lambda inner: jaxcso.pzobo(PROBLEM, inner),
     "hozog": lambda inner: jaxcso.hozog(PROBLEM, inner),
-    "aid": lambda inner: jaxcso.aid(PROBLEM, inner, steps=1),
+    "aid": lambda inner: jaxcso.aid(PROBLEM, inner, steps=1, inexact=True),
     "stocbio": lambda inner: jaxcso.stocbio(PROBLEM, inner, steps=1, step_size=0.1),
     "amigo": lambda inner: jaxcso.amigo(PROBLEM, inner, steps=1, step_size=0.1),
     "rtho": lambda inner: jaxcso.rtho(PROBLEM, inner),
@@ -275,7 +275,7 @@ MISTAKES = {
     "inner_init must be a function": lambda: quadratic(inner_init=None),
     "three ways to save memory": lambda: jaxcso.itd(PROBLEM, WHOLE, mode="forward", max_states=2),
     "bome moves y itself": lambda: estimate(jaxcso.bome(PROBLEM, windows(1), step_size=0.1), X),
-    "rtho cannot differentiate a loop": lambda: jaxcso.rtho(PROBLEM, windows(1, tolerance=0.1)),
+    "rtho cannot differentiate a loop": lambda: jaxcso.rtho(quadratic(), windows(1, tolerance=0.1)),
 }
 
 

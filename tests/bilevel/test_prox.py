@@ -25,20 +25,25 @@ def on_host(case):
 
 
 METHODS = {
-    "aid": lambda case: jaxcso.aid(case.problem, TIGHT, steps=20),
-    "aid on the host": lambda case: jaxcso.aid(case.problem, on_host(case), steps=20, tolerance=1e-10),
+    "aid, inexact": lambda case: jaxcso.aid(case.problem, TIGHT, steps=20, inexact=True),
+    "aid": lambda case: jaxcso.aid(case.problem),
     "itd": lambda case: jaxcso.itd(case.problem, ProximalGradient(800)),
     "itd, fixed step": lambda case: jaxcso.itd(
         case.problem, ProximalGradient(1500, step_size=STEP, accelerated=False), truncate=1400, checkpoint=True
     ),
+    "aid on the host": lambda case: jaxcso.aid(case.problem, on_host(case)),
     "aid, differences": lambda case: jaxcso.aid(case.problem, TIGHT, steps=20, hessian="finite_difference"),
-    "aid, fixed point": lambda case: jaxcso.aid(case.problem, TIGHT, solver="fixed_point", steps=2000, step_size=STEP),
+    "aid, fixed point": lambda case: jaxcso.aid(
+        case.problem, TIGHT, solver="fixed_point", steps=2000, step_size=STEP, inexact=True
+    ),
     "stocbio": lambda case: jaxcso.stocbio(case.problem, TIGHT, steps=2000, step_size=STEP),
     "amigo": lambda case: jaxcso.amigo(case.problem, TIGHT, steps=2000, step_size=STEP),
 }
 CASES = [
     pytest.param(
-        name, method, marks=() if method == "aid" or (name, number < 3) == ("lasso", True) else pytest.mark.slow
+        name,
+        method,
+        marks=() if method == "aid, inexact" or (name, number < 3) == ("lasso", True) else pytest.mark.slow,
     )
     for name in REGRESSIONS
     for number, method in enumerate(METHODS)
@@ -60,7 +65,9 @@ def test_the_hypergradient_is_that_of_an_exact_solve(name, method, float64):
 @pytest.mark.parametrize("name", REGRESSIONS)
 def test_float32_with_steps_to_spare(name):
     case = REGRESSIONS[name]
-    gradient, _, info = estimate(jaxcso.aid(case.problem, ProximalGradient(2000), steps=200), np.array(case.x))
+    gradient, _, info = estimate(
+        jaxcso.aid(case.problem, ProximalGradient(2000), steps=200, inexact=True), np.array(case.x)
+    )
     assert_close(
         (gradient, info.linear_residual, info.extras["negative_curvature"]), (case.hypergradient(), 0, 0), 5e-4
     )
@@ -95,7 +102,7 @@ def test_the_lassos_closed_form_through_every_other_method(float64):
     ],
 )
 def test_a_function_of_y_alone_is_a_projection(projection, expected):
-    estimator = jaxcso.aid(quadratic(inner_prox=projection), ProximalGradient(100), steps=3)
+    estimator = jaxcso.aid(quadratic(inner_prox=projection), ProximalGradient(100), steps=3, inexact=True)
     assert_close(estimate(estimator, np.array([2.0, 1.0, 1.0]))[0], np.array(expected))
 
 
@@ -126,7 +133,7 @@ def test_backtracking_needs_no_scale_and_momentum_helps(size, step_size):
     assert error(True) < 1e-3 < 0.01 < error(False) < 1
 
 
-def test_stochastic_proximal_steps_under_itd_and_a_warning_under_aid():
+def test_stochastic_proximal_steps_under_itd_and_a_refusal_under_stocbio():
     problem = quadratic(
         inner_loss=lambda x, y, noise: quadratic().inner_loss(x + noise, y, None),
         outer_loss=lambda x, y, batch: y.sum(),
@@ -135,8 +142,8 @@ def test_stochastic_proximal_steps_under_itd_and_a_warning_under_aid():
     )
     inner, x = ProximalGradient(100, step_size=0.2, accelerated=False), np.array([1.0, 1.0, 0.2])
     assert_mean(gradients(jaxcso.itd(problem, inner), x, 10), [1, 0.5, 0], resolves=1e-3)
-    with pytest.warns(RuntimeWarning, match="one batch.*product_batches"):
-        jaxcso.aid(problem, inner, steps=3).init(x)
+    with pytest.raises(ValueError, match=r"one batch.*aid with jaxcso.epochs"):
+        jaxcso.stocbio(problem, inner, steps=3, step_size=0.1).init(x)
 
 
 def test_a_warm_start_carries_y():
@@ -209,7 +216,7 @@ def test_mistake(message):
 
 
 @pytest.mark.parametrize("accelerated", [True, False])
-def test_a_solve_to_a_tolerance_takes_about_one_gradient_a_step(accelerated, float64):
+def test_a_solve_to_a_tolerance_takes_about_two_gradients_a_step(accelerated, float64):
     calls, curvature = [], np.geomspace(1, 100, 20)
 
     def loss(x, y, batch):
@@ -217,9 +224,9 @@ def test_a_solve_to_a_tolerance_takes_about_one_gradient_a_step(accelerated, flo
         return (y - x) @ (curvature * (y - x)) / 2
 
     solver = ProximalGradient(100, accelerated=accelerated, tolerance=1e-30)
-    jaxcso.solve_inner(quadratic(inner_loss=loss), solver, jnp.ones(20), KEY).block_until_ready()
+    estimate(jaxcso.direct(quadratic(inner_loss=loss), solver), jnp.ones(20))[1].y.block_until_ready()
     jax.effects_barrier()
-    assert 100 < len(calls) < 130
+    assert 200 < len(calls) < 240
 
 
 @pytest.mark.parametrize("steps", [7, 5000])
@@ -265,7 +272,9 @@ def test_a_penalty_that_forgets_the_step_is_told_from_a_projection(forgetful):
 def test_a_linear_tolerance_is_relative_to_the_free_directions(float64):
     problem = quadratic(outer_loss=None, inner_prox=optax.projections.projection_simplex)
     gains, inverse = 1 + 1e-4 * np.array([2.0, 1.0, 3.0]), 1 / np.array([1.0, 2.0, 4.0])
-    gradient = jax.jit(jax.grad(lambda x: gains @ jaxcso.argmin(problem, TIGHT, x, steps=20, tolerance=1e-4)))(ONES)
+    gradient = jax.jit(
+        jax.grad(lambda x: gains @ jaxcso.argmin(problem, TIGHT, x, steps=20, tolerance=1e-4, inexact=True))
+    )(ONES)
     np.testing.assert_allclose(gradient, inverse * (gains - gains @ inverse / inverse.sum()), rtol=1e-3)
     with pytest.raises(ValueError, match="outer_loss is None"):
         jaxcso.aid(problem, TIGHT, steps=3)

@@ -44,6 +44,7 @@ def test_aid_needs_no_derivative_of_the_solver(name, float64):
     assert_close((gradient, info.inner_residual), (RIDGE.hypergradient(), 0), 1e-6)
 
 
+@pytest.mark.slow
 def test_optimistix_finds_the_lassos_fixed_point(float64):
     case = REGRESSIONS["lasso"]
 
@@ -62,9 +63,9 @@ def test_itd_differentiates_a_solver_and_needs_no_inner_loss(float64):
     assert_close(estimate(jaxcso.itd(problem, CLOSED_FORM), np.array(RIDGE.x))[0], RIDGE.hypergradient(), 1e-6)
 
 
-def test_a_host_solver_of_another_problem_is_doubted():
+def test_a_host_solver_of_another_problem_fails():
     wrongly_scaled = jaxcso.BlackBox(lambda x, y0, batch: Ridge(x[0], fit_intercept=False).fit(A, TARGETS).coef_)
-    with pytest.warns(RuntimeWarning, match="solver of your own whose objective is not inner_loss"):
+    with pytest.raises(jaxcso.Failed, match="another scaling of the penalty"):
         jaxcso.run(
             jaxcso.aid(RIDGE.problem, wrongly_scaled, steps=10), optax.sgd(0.0), np.array([0.1]), key=KEY, steps=1
         )
@@ -80,7 +81,7 @@ def test_an_inner_loop_stops_at_the_first_step_within_its_tolerance():
 @pytest.mark.parametrize("options", [{}, {"solver": "fixed_point", "step_size": 0.4}], ids=["cg", "fixed point"])
 def test_a_linear_solve_stops_at_its_tolerance_or_says_that_it_did_not(options):
     loose, capped = (
-        estimate(jaxcso.aid(quadratic(), descent(), steps=steps, tolerance=0.3, **options), ONES)[2]
+        estimate(jaxcso.aid(quadratic(), descent(), steps=steps, tolerance=0.3, inexact=True, **options), ONES)[2]
         for steps in (50, 1)
     )
     assert 0.05 < loose.linear_residual <= 0.3
@@ -88,43 +89,45 @@ def test_a_linear_solve_stops_at_its_tolerance_or_says_that_it_did_not(options):
 
 
 CAPPED = {
-    "inner": lambda: jaxcso.aid(quadratic(), descent(5, tolerance=1e-4), steps=3),
     "proximal": lambda: jaxcso.amigo(quadratic(), jaxcso.ProximalGradient(2, tolerance=1e-4), steps=3, step_size=0.2),
     "f2sa": lambda: jaxcso.f2sa(quadratic(), descent(5, tolerance=1e-4), penalty=10),
     "a probe": lambda: jaxcso.pzobo(
         quadratic(inner_init=lambda x: 1 / CURVATURE), descent(1, tolerance=1e-4), directions=2, smoothing=0.1
     ),
-    "linear": lambda: jaxcso.aid(quadratic(), descent(), steps=1, tolerance=1e-4),
-    "function": lambda: jaxcso.aid(quadratic(), descent(), solver=lambda operator, b, start: b, tolerance=1e-4),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CAPPED)
-def test_run_warns_of_a_capped_solve(name):
-    with pytest.warns(RuntimeWarning, match="before its tolerance"):
+def test_run_fails_at_a_capped_solve(name):
+    with pytest.raises(jaxcso.Failed, match="before its tolerance"):
         jaxcso.run(CAPPED[name](), optax.sgd(0.0), ONES, key=KEY, steps=1)
 
 
 @pytest.mark.parametrize("case", [RIDGE, REGRESSIONS["lasso"]], ids=["ridge", "lasso"])
-def test_a_lineax_solver(case, float64):
+@pytest.mark.parametrize("inexact", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_lineax_solver(case, inexact, float64):
     def dense(operator, b, start):
         matrix = lineax.FunctionLinearOperator(operator, jax.eval_shape(lambda: b))
         return lineax.linear_solve(matrix, b, lineax.LU()).value
 
-    gradient, _, info = estimate(jaxcso.aid(case.problem, SOLVERS["proximal gradient"], solver=dense), np.array(case.x))
+    gradient, _, info = estimate(
+        jaxcso.aid(case.problem, SOLVERS["proximal gradient"], solver=dense, inexact=inexact), np.array(case.x)
+    )
     assert_close((gradient, info.linear_residual), (case.hypergradient(), 0), 1e-6)
 
 
 @pytest.mark.parametrize("preconditioner", [lambda v: v / CURVATURE, lambda x, y, v: v * y / x])
 @pytest.mark.parametrize("options", [{}, {"solver": "fixed_point", "step_size": 1.0}], ids=["cg", "fixed point"])
 def test_the_exact_inverse_as_a_preconditioner_needs_one_step(preconditioner, options):
-    estimator = jaxcso.aid(quadratic(), descent(), steps=1, preconditioner=preconditioner, **options)
+    estimator = jaxcso.aid(quadratic(), descent(), steps=1, preconditioner=preconditioner, inexact=True, **options)
     assert_close(estimate(estimator, ONES)[0], HYPERGRADIENT)
 
 
 def test_a_rough_preconditioner_keeps_cg_exact(float64):
-    estimator = jaxcso.aid(quadratic(), descent(200), steps=3, preconditioner=lambda v: v * np.array([1.0, 3.0, 0.1]))
+    estimator = jaxcso.aid(
+        quadratic(), descent(200), steps=3, preconditioner=lambda v: v * np.array([1.0, 3.0, 0.1]), inexact=True
+    )
     assert_close(estimate(estimator, ONES)[0], HYPERGRADIENT, 1e-10)
 
 
@@ -137,7 +140,10 @@ def test_product_batches_average_h_j_and_f_y_in_constant_memory():
         sample_inner=lambda key: 1.0 + 2 * jax.random.bernoulli(key, shape=(1,)),
         sample_outer=lambda key: 2.0 * jax.random.bernoulli(key),
     )
-    few, many = (jaxcso.aid(problem, jaxcso.Solver(lambda x, y0, _: x), steps=2, product_batches=k) for k in (2, 4000))
+    few, many = (
+        jaxcso.aid(problem, jaxcso.Solver(lambda x, y0, _: x), steps=2, product_batches=k, inexact=True)
+        for k in (2, 4000)
+    )
     gradient, _, info = estimate(many, 0.0)
     assert abs(gradient - 1) < 4.5 * np.sqrt((1 + 0.25 + 0.25) / 4000)
     assert info.samples == 1 + 3 * 4000
@@ -151,8 +157,13 @@ MISTAKES = {
     r"solver must return y .*but returned \(\(3,\), None\)": lambda: jaxcso.aid(
         quadratic(), descent(), solver=lambda operator, b, start: jax.scipy.sparse.linalg.cg(operator, b)
     ),
-    r"preconditioner must return": lambda: jaxcso.aid(quadratic(), descent(), steps=1, preconditioner=jnp.sum),
-    "steps is None": lambda: jaxcso.aid(quadratic(), descent()),
+    r"preconditioner must return": lambda: jaxcso.aid(
+        quadratic(), descent(), steps=1, preconditioner=jnp.sum, inexact=True
+    ),
+    "steps is None": lambda: jaxcso.aid(quadratic(), descent(), inexact=True),
+    "accuracy was given": lambda: jaxcso.aid(quadratic(), accuracy=0.1, inexact=True),
+    "inner is a Newton, whose steps itd cannot": lambda: jaxcso.itd(quadratic(), jaxcso.Newton()),
+    "inner has no steps": lambda: jaxcso.itd(quadratic(), jaxcso.ProximalGradient()),
     "tolerance must be": lambda: descent(tolerance=0),
     "itd cannot differentiate a loop of unknown length": lambda: jaxcso.itd(quadratic(), descent(tolerance=0.1)),
     "inner is a Solver. Pass an InnerLoop": lambda: jaxcso.f2sa(quadratic(), CLOSED_FORM, penalty=10),

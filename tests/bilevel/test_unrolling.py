@@ -80,9 +80,8 @@ def test_adam_with_eps_root_is_right_at_a_zero_gradient_entry(float64):
 
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.1), lambda x: optax.adam(0.1 * x[0])], ids=["fixed", "learned"])
-def test_stock_adam_warns_of_eps_root_and_its_nan_is_not_hidden(optimizer):
-    with pytest.warns(RuntimeWarning, match="eps_root"):
-        gradient = estimate(jaxcso.itd(quadratic(), jaxcso.InnerLoop(optimizer, 5)), jnp.array([1.0, 0.0, 2.0]))[0]
+def test_the_nan_of_stock_adam_is_not_hidden(optimizer):
+    gradient = estimate(jaxcso.itd(quadratic(), jaxcso.InnerLoop(optimizer, 5)), jnp.array([1.0, 0.0, 2.0]))[0]
     assert np.isnan(gradient[1])
 
 
@@ -90,7 +89,7 @@ def test_stock_adam_warns_of_eps_root_and_its_nan_is_not_hidden(optimizer):
     ("build", "least", "most"),
     [
         (jaxcso.pzobo, 0.9, 1.05),
-        (lambda *parts: jaxcso.aid(*parts, steps=5), 0.9, 1.05),
+        (lambda *parts: jaxcso.aid(*parts, steps=5, inexact=True), 0.9, 1.05),
         (lambda *parts: jaxcso.itd(*parts, checkpoint=True), 1, 10),
         (jaxcso.itd, 30, 70),
     ],

@@ -116,13 +116,12 @@ def test_a_warm_start_and_a_tolerance_are_left_out_and_a_warm_up_is_waited_for()
 
 
 @pytest.mark.slow
-def test_an_unreliable_reference_is_named():
-    curvature = np.geomspace(1, 1e7, 2000, dtype=np.float32)
-    problem = quadratic(inner_loss=lambda x, y, batch: y @ (curvature * y) / 2 - x @ y)
-    report = jaxcso.diagnose(problem, jnp.ones(2000), key=KEY)
-    assert "reference is unreliable" in str(report.recommend(error=100.0))
-    with pytest.raises(ValueError, match=r"out of reach.*reference is unreliable"):
-        report.recommend(error=1e-6)
+def test_a_reference_that_fails_is_named():
+    problem = quadratic(inner_loss=lambda x, y, batch: y @ y / 2 - x @ y + 2 * jnp.abs(y[0]))
+    report = jaxcso.diagnose(problem, ONES, key=KEY)
+    assert any("There is no reference. inner_loss has a kink" in warning for warning in report.warnings)
+    with pytest.raises(ValueError, match="reference gradient is zero or not finite"):
+        report.recommend(error=0.1)
 
 
 def test_mistakes(report):

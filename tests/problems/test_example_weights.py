@@ -42,8 +42,9 @@ def network(width=4, test=TEST):
 @pytest.mark.parametrize(
     ("options", "settings"),
     [
-        ({}, {}),
-        ({"batch_size": 4}, {"damping": 0.5}),
+        pytest.param({}, {}, marks=pytest.mark.slow),
+        ({"batch_size": 4}, {"damping": 0.5, "inexact": True}),
+        pytest.param({"batch_size": 4}, {"damping": 0.5}, marks=pytest.mark.slow),
         pytest.param({"batch_size": 3, "shuffle": False}, {"chunk_size": 2}, marks=pytest.mark.slow),
     ],
 )
@@ -80,29 +81,29 @@ def test_unrolling_gives_the_differences_of_retraining_on_shuffled_batches(float
 
 
 @pytest.mark.slow
-def test_an_estimator_gives_the_mean_score_and_warns_of_part_of_a_pass():
-    problem, trained, ones = ridge(batch_size=4), jaxcso.Solver(lambda x, y0, batch: SOLUTION), jnp.ones(ROWS)
-    estimator = jaxcso.aid(problem, trained, steps=3, product_batches=3)
+def test_an_estimator_gives_the_mean_score_of_every_row():
+    estimator, ones = jaxcso.aid(ridge(batch_size=4)), jnp.ones(ROWS)
     gradient = jax.jit(estimator.estimate)(KEY, ones, estimator.init(ones))[0]
     np.testing.assert_allclose(gradient, exact_scores().mean(axis=0), atol=1e-5)
-    for count in (1, 4):
-        with pytest.warns(RuntimeWarning, match=f"product_batches is {count}.* Pass product_batches=3"):
-            jaxcso.aid(problem, trained, steps=3, product_batches=count)
-    with pytest.warns(RuntimeWarning, match="argmin leaves some rows out"):
-        jax.eval_shape(lambda x: jaxcso.argmin(problem, trained, x, KEY, steps=3), ones)
+
+
+NOT_FINITE = {"train": (TRAIN[0], TRAIN[1] * np.nan), "test": (TEST[0], TEST[1] * np.nan)}
 
 
 @pytest.mark.parametrize(
-    ("options", "settings", "remedy"),
+    ("options", "settings", "cause"),
     [
-        ({}, {"steps": 1}, "Raise steps"),
-        ({"penalty": lambda w: -5 * w @ w}, {}, "Raise damping"),
-        ({"train": (TRAIN[0], TRAIN[1] * np.nan), "test": (TEST[0], TEST[1] * np.nan)}, {}, "not finite"),
+        ({}, {"steps": 1, "inexact": True}, "linear_capped"),
+        ({"penalty": lambda w: -5 * w @ w}, {"inexact": True}, "negative_curvature"),
+        (NOT_FINITE, {"inexact": True}, "not_finite"),
+        pytest.param({"penalty": None}, {}, "inner_solution", marks=pytest.mark.slow),
     ],
 )
-def test_an_unsolved_system_gives_nan_and_a_remedy(options, settings, remedy):
-    with pytest.warns(RuntimeWarning, match=f"5 of 5 test rows are NaN: .*{remedy}"):
-        assert np.isnan(ridge(**options).influence_scores(SOLUTION, **settings)).all()
+def test_an_unsolved_problem_fails_with_its_cause(options, settings, cause):
+    with pytest.raises(jaxcso.Failed, match="influence_scores failed") as failure:
+        ridge(**options).influence_scores(SOLUTION, **settings)
+    assert failure.value.doubts == (cause,)
+    assert np.isnan(failure.value.result).all()
 
 
 def compiled(scores, test_rows):
@@ -166,9 +167,7 @@ def test_bad_input(options, message):
         jaxcso.solve_inner(ridge(**options), jaxcso.InnerLoop(optax.sgd(0.1), 1), jnp.ones(ROWS), KEY)
 
 
-def test_scores_far_from_a_minimum_or_of_a_diverged_run_come_with_a_warning():
+def test_the_scores_of_a_diverged_run_fail():
     problem = jaxcso.problems.example_weights(lambda w, row: (w - row) ** 2, 0.0, np.array([2.0, 4.0]), np.ones(1))
-    with pytest.warns(RuntimeWarning, match="50% of that at the start"):
-        problem.influence_scores(1.5)
-    with pytest.warns(RuntimeWarning, match="diverged"):
+    with pytest.raises(jaxcso.Failed, match="diverged"):
         problem.unrolled_scores(jaxcso.InnerLoop(optax.sgd(100.0), 50), jax.random.key(0))

@@ -180,7 +180,7 @@ SINCE["0.1.0"] = {
     "aid": Run(lambda: jaxcso.aid(FIXED, COLD, steps=2), repeats=True),
     "aid-warm": Run(lambda: jaxcso.aid(FIXED, WARM, steps=2, damping=0.1, warm_start=True), repeats=True),
     "aid-differences": Run(lambda: jaxcso.aid(FIXED, COLD, steps=2, hessian="finite_difference"), repeats=True),
-    "aid-sampled": Run(lambda: jaxcso.aid(SAMPLED, COLD, solver="fixed_point", **SERIES)),
+    "aid-sampled": Run(lambda: jaxcso.aid(SAMPLED, COLD, solver="fixed_point", inexact=True, **SERIES)),
     "stocbio": Run(lambda: jaxcso.stocbio(SAMPLED, COLD, **SERIES)),
     "amigo": Run(lambda: jaxcso.amigo(SAMPLED, WARM, **SERIES)),
     "darts": Run(lambda: jaxcso.darts(SAMPLED, step_size=0.3)),
@@ -236,7 +236,7 @@ SINCE["0.2.0"] = {
         lambda: jaxcso.aid(with_lasso(), jaxcso.ProximalGradient(100, tolerance=1e-5, warm_start=True), steps=2),
         repeats=True,
     ),
-    # Only its first solve ends above the tolerance, so nothing but the count in the save can tell of it.
+    # Only its first solve ends above the tolerance, and the save holds a count of that.
     "capped": Run(
         lambda: jaxcso.direct(FIXED, jaxcso.InnerLoop(optax.sgd(0.3), 4, warm_start=True, tolerance=0.01)),
         lambda: {"optimizer": optax.sgd(0.01)},

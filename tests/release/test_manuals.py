@@ -19,7 +19,11 @@ class Upgrade(NamedTuple):
     new: str
 
 
-UPGRADES: list[Upgrade] = []  # in the order in which they apply
+INEXACT = "For the given steps on the given batches, as before, pass `inexact=True`"
+UPGRADES: list[Upgrade] = [  # in the order in which they apply
+    Upgrade(INEXACT, "0.2.0/attribution.md", "damping=0.05)", "damping=0.05, inexact=True)"),
+    Upgrade(INEXACT, "0.2.0/meta-learning.md", "steps=30), steps=5)", "steps=30), steps=5, inexact=True)"),
+]
 
 
 def released_pages():

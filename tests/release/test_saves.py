@@ -1,8 +1,8 @@
 """A checkpoint written by a release opens whole, and its run goes on."""
 
+import functools
 import json
 import tarfile
-import warnings
 
 import jax
 import numpy as np
@@ -47,9 +47,7 @@ def assert_close(found, wanted, tolerance):
 )
 def test_a_released_save_opens_whole_and_goes_on(name, tmp_path):
     run = RUNS[name]
-    with jax.enable_x64(run.x64), warnings.catch_warnings():
-        if name == "capped":
-            warnings.filterwarnings("ignore", ".*tolerance", RuntimeWarning)
+    with jax.enable_x64(run.x64):
         arguments = run.arguments()  # shared by all the calls, so that they compile once
 
         def call(**options):
@@ -67,13 +65,17 @@ def test_a_released_save_opens_whole_and_goes_on(name, tmp_path):
             assert np.isfinite(later.history["value"]).all()
             assert later.last_params["b"] != opened.last_params["b"]
             assert_close(arrays(later), arrays(call(steps=LATER, resume=opened)), 1e-6)
-            if name == "capped":
-                assert opened.doubts["inner_capped"]
-                assert later.doubts["inner_capped"]
             if run.repeats:  # this shows what a result keeps to itself, such as the sums behind an average
                 paths = ("params", "last_params", "history['step']", "history['samples']", "history['value']")
                 wanted = {path: array for path, array in released["later"].items() if path.startswith(paths)}
                 assert_close(arrays(later), wanted, 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["aid-warm", "product-batches", "tolerances", "line-search-aid"])
+def test_a_released_save_of_aid_also_goes_on_unchecked(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(jaxcso, "aid", functools.partial(jaxcso.aid, inexact=True))
+    test_a_released_save_opens_whole_and_goes_on(name, tmp_path)
 
 
 def test_a_released_save_restores_a_loader_without_reading_past_its_items(tmp_path):

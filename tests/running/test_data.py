@@ -341,19 +341,6 @@ def test_keys_sparse_arrays_and_narrow_floats_are_items_too():
     assert result.history["value"].tolist() == [1, 3.5, 6, 8.5]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("rate", [0.2, pytest.param(0.001, id="too slow")])
-def test_the_run_is_reviewed_as_it_would_be_without_data(rate):
-    def make_estimator(scale):
-        return jaxcso.aid(quadratic(outer_loss=lambda x, y, batch: scale * y @ y / 2), descent(60, rate), steps=3)
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = jaxcso.run(make_estimator, optax.sgd(0.01), jnp.ones(3), key=KEY, data=[1.0] * 30)
-    assert any(result.doubts.values()) == bool(caught) == (rate < 0.1)
-    assert all(warning.filename == __file__ for warning in caught)
-
-
 @pytest.mark.parametrize(("step_size", "unsolved"), [(0.1, False), (1e-4, True)])
 def test_noise_between_items_is_not_taken_for_a_poor_warm_start(step_size, unsolved):
     def make_estimator(noise):

@@ -119,7 +119,9 @@ def test_a_search_after_momentum_forgets_it_when_it_points_uphill():
 
 def warm_started(steps):
     problem = quadratic(outer_loss=lambda x, y, batch: 1 + jnp.sum((y - 1) ** 2) / 2)
-    return dataclasses.replace(jaxcso.aid(problem, descent(steps, warm_start=True), steps=3), deterministic=True)
+    return dataclasses.replace(
+        jaxcso.aid(problem, descent(steps, warm_start=True), steps=3, inexact=True), deterministic=True
+    )
 
 
 @pytest.mark.slow

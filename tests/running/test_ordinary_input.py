@@ -112,10 +112,9 @@ def test_strict_promotion(output, dtype, float64):
 
 
 def test_a_transfer_guard(tmp_path):
-    reviewed = dataclasses.replace(SQUARE, review=lambda key, x0, x, state, history: {"never": False})
     with jax.transfer_guard("disallow"):
-        first = run(reviewed, x0=np.asarray(X0), steps=2)
-        result = run(reviewed, resume=first, checkpoint=tmp_path)
+        first = run(SQUARE, x0=np.asarray(X0), steps=2)
+        result = run(SQUARE, resume=first, checkpoint=tmp_path)
     assert_close(result.params, 0.8**4 * X0)
 
 

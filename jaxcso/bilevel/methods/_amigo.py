@@ -13,7 +13,7 @@ from jaxcso.bilevel._implicit import implicit_method
 from jaxcso.bilevel._linear_system import LinearSystem
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel.solvers._solving import InnerSolver
+from jaxcso.bilevel.solvers._interface import InnerSolver
 
 
 def amigo(
@@ -60,7 +60,8 @@ def amigo(
         system, a = LinearSystem(oracle, solution, f.grad_y, batch), step_size_at(oracle.count)
         # Our v is minus the paper's z.
         v = jax.lax.fori_loop(0, steps, lambda i, v: add_scaled(v, -a, sub(system.hessian(i)(v), system.b)), v)
-        return Step(sub(f.grad_x, system.cross_term(v)), solution, v, outer=f, linear_residual=system.residual(v))
+        residual, doubts = system.judge(v, a, from_zero=False)
+        return Step(sub(f.grad_x, system.cross_term(v)), solution, v, outer=f, linear_residual=residual, doubts=doubts)
 
     return implicit_method(
         "amigo",

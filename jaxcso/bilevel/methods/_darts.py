@@ -12,7 +12,6 @@ from jaxcso.bilevel._inner_problem import InnerProblem
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
 from jaxcso.bilevel._products import differenced_derivatives
-from jaxcso.bilevel._review import Assumptions
 
 _RADIUS = 0.01  # e |w|, unless y is so large that its dtype needs more
 
@@ -66,5 +65,4 @@ def darts(
         guards=_guards.IMPLICIT,
         optimizer=optimizer,
         differences=True,
-        assumes=Assumptions(stationary=False),
     )

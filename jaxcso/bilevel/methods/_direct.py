@@ -5,7 +5,7 @@ from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step, build_method
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver
+from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
 
 def direct(problem: BilevelProblem, inner: InnerSolver) -> Estimator:

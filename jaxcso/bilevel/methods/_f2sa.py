@@ -16,10 +16,9 @@ from jaxcso.bilevel._estimator import Step, build_method
 from jaxcso.bilevel._inner_problem import InnerProblem, Objective
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
-from jaxcso.bilevel._review import Assumptions
 from jaxcso.bilevel._warm_start import WarmStart
-from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop, inner_optimizer
-from jaxcso.bilevel.solvers._solving import check_solver
+from jaxcso.bilevel.solvers._inner_loop import Descent, InnerLoop
+from jaxcso.bilevel.solvers._interface import check_solver
 
 
 def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: bool = False) -> Estimator:
@@ -62,7 +61,7 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
     low = -high if central else 0.0
 
     def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, memory: tuple[Any, ...] | None) -> Step:
-        plain = Descent.of(inner, InnerProblem(oracle.losses, x), batch.solve, oracle.warm)
+        plain = inner.stepper(inner.facing(InnerProblem(oracle.losses, x), batch.solve), batch.solve, oracle.warm)
 
         def penalised(s: chex.Numeric) -> Descent:
             def objective_at(index: chex.Numeric) -> Objective:
@@ -90,7 +89,7 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
 
     def both_starts(oracle: BilevelOracle, x: X, y: Y) -> tuple[Any, ...]:
         """The second solve needs an optimizer state of its own, too."""
-        return y, y, *([inner_optimizer(inner, oracle.losses, x).init(y)] if inner.carry_state else [])
+        return y, y, *([inner.carried_state(oracle.losses, x, y)] if inner.carry_state else [])
 
     def resolves_penalty(now: _guards.Situation) -> None:
         _guards.resolves_step("penalty", penalty, high, now.y, lambda least: f"Pass {1 / least:.0f} or less")
@@ -106,5 +105,4 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
         init_memory=both_starts if inner.warm_start else None,
         differences=True,
         own_residual=True,
-        assumes=Assumptions(),
     )

@@ -11,11 +11,9 @@ from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step, build_method
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel._unrolling import Unrolling, check_unrollable
+from jaxcso.bilevel._unrolling import Unrolling
 from jaxcso.bilevel._unrolling_memory import fits_in_memory
-from jaxcso.bilevel.solvers._black_box import BlackBox
-from jaxcso.bilevel.solvers._solver import Solver
-from jaxcso.bilevel.solvers._solving import InnerSolver
+from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
 
 def itd(
@@ -72,17 +70,17 @@ def itd(
         Franceschi, Donini, Frasconi and Pontil, `Forward and Reverse Gradient-Based Hyperparameter Optimization
         <https://proceedings.mlr.press/v70/franceschi17a.html>`__, ICML 2017.
     """
-    check_unrollable("itd", problem, inner)
-    assert not isinstance(inner, BlackBox)
+    check_solver(problem, inner)
+    inner.check_unrollable("itd")
     checks.choice("mode", mode, ("reverse", "forward"))
     truncate, max_states = checks.optional_count("truncate", truncate), checks.optional_count("max_states", max_states)
-    if isinstance(inner, Solver) and (truncate or checkpoint or max_states or first_order):
+    if inner.steps is None and (truncate or checkpoint or max_states or first_order):
         raise ValueError(
             "truncate, checkpoint, max_states and first_order act on steps, and a Solver shows none. Leave them out."
         )
     if (mode == "forward") + bool(checkpoint) + bool(max_states) > 1:
         raise ValueError('mode="forward", checkpoint and max_states are three ways to save memory. Pass one of them.')
-    skipped = max(0, inner.steps - truncate) if truncate and not isinstance(inner, Solver) else 0
+    skipped = max(0, inner.steps - truncate) if truncate and inner.steps else 0
     unrolling = Unrolling(inner, mode == "forward", skipped, checkpoint, max_states, first_order)
 
     def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, _: None) -> Step:

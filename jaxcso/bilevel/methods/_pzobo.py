@@ -12,7 +12,7 @@ from jaxcso.bilevel._inner_problem import Solution
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._probes import Probe, Probes
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel.solvers._solving import InnerSolver, check_solver
+from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
 
 def pzobo(

@@ -17,12 +17,10 @@ from jaxcso.bilevel._estimator import Step, build_method
 from jaxcso.bilevel._inner_problem import Solution
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel._unrolling import Unrolling, check_unrollable, contract, push_forward
+from jaxcso.bilevel._unrolling import Unrolling, contract, push_forward
 from jaxcso.bilevel._unrolling_memory import fits_in_memory
 from jaxcso.bilevel._warm_start import WarmStart
-from jaxcso.bilevel.solvers._black_box import BlackBox
-from jaxcso.bilevel.solvers._inner_loop import InnerLoop, inner_optimizer
-from jaxcso.bilevel.solvers._solving import InnerSolver
+from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
 
 def rtho(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
@@ -61,8 +59,8 @@ def rtho(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
         Franceschi, Donini, Frasconi and Pontil, `Forward and Reverse Gradient-Based Hyperparameter Optimization
         <https://proceedings.mlr.press/v70/franceschi17a.html>`__, ICML 2017.
     """
-    check_unrollable("rtho", problem, inner)
-    assert not isinstance(inner, BlackBox)
+    check_solver(problem, inner)
+    inner.check_unrollable("rtho")
     unrolling = Unrolling(inner, forward=True)
 
     def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, Z: Tree) -> Step:
@@ -82,10 +80,7 @@ def rtho(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
         return Step(gradient, Solution(y, **report), Z if inner.warm_start else None, outer=f)
 
     def no_response(oracle: BilevelOracle, x: X, y: Y) -> Tree:
-        state = None
-        if isinstance(inner, InnerLoop) and inner.carry_state:
-            state = inner_optimizer(inner, oracle.losses, x).init(y)
-        s, entries = split((y, state))[0], optax.tree.size(x)
+        s, entries = split((y, inner.carried_state(oracle.losses, x, y)))[0], optax.tree.size(x)
         hardware.require_memory(entries * trees.size_in_bytes(s), "dy/dx", "Use itd or aid for so many entries of x.")
         return jax.tree.map(lambda leaf: jnp.zeros((entries, *leaf.shape), leaf.dtype), s)
 

@@ -17,11 +17,10 @@ from jaxcso._tracing.traced import unfused
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step, build_method, zero_vector
-from jaxcso.bilevel._linear import relative_residual
+from jaxcso.bilevel._linear import blown_up, relative_residual
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
 from jaxcso.bilevel._products import uses_differences
-from jaxcso.bilevel._review import Assumptions
 
 
 def saba(
@@ -87,10 +86,12 @@ def saba(
         Jv, Hv = g.products(v)
         (g_y, Hv, Jv), inner_table = memory["inner"].exchange(inner_row, (g.grad_y, Hv, Jv), inner_rows)
         (f_y, f_x), outer_table = memory["outer"].exchange(outer_row, (f.grad_y, f.grad_x), outer_rows)
+        residual = relative_residual(Hv, f_y)
+        doubts = blown_up(a, v, Hv, residual)
         y = add_scaled(y, -a, g_y)
         v = add_scaled(v, -a, sub(Hv, f_y))
         memory = {"v": v, "inner": inner_table, "outer": outer_table}
-        return Step(sub(f_x, Jv), y, memory, outer=f, linear_residual=relative_residual(Hv, f_y))
+        return Step(sub(f_x, Jv), y, memory, outer=f, linear_residual=residual, doubts=doubts)
 
     def init_memory(oracle: BilevelOracle, x: X, y: Y) -> dict[str, Any]:
         v, x = zero_vector(oracle, x, y), trees.widen(x)
@@ -105,7 +106,6 @@ def saba(
         settings={"step_size": step_size, "hessian": hessian},
         guards=[_guards.keeps_start],
         init_memory=init_memory,
-        assumes=Assumptions(),
         differences=uses_differences(hessian),
     )
 

@@ -9,11 +9,10 @@ from jaxcso._core.trees import add_scaled
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step, build_method, zero_vector
-from jaxcso.bilevel._linear import relative_residual
+from jaxcso.bilevel._linear import blown_up, relative_residual
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y, check_problem
 from jaxcso.bilevel._products import uses_differences
-from jaxcso.bilevel._review import Assumptions
 
 
 def soba(
@@ -66,8 +65,10 @@ def soba(
         f = oracle.outer(x, y, batch.outer)
         Jv, Hv = g.products(v)  # our v is minus the paper's
         y = add_scaled(y, -a, g.grad_y) if optimizer is None else oracle.descend(x, y, g.grad_y, batch.inner)
+        residual = relative_residual(Hv, f.grad_y)
+        doubts = blown_up(a, v, Hv, residual)
         v = add_scaled(v, -a, sub(Hv, f.grad_y))
-        return Step(sub(f.grad_x, Jv), y, v, outer=f, linear_residual=relative_residual(Hv, f.grad_y))
+        return Step(sub(f.grad_x, Jv), y, v, outer=f, linear_residual=residual, doubts=doubts)
 
     return build_method(
         "soba",
@@ -77,6 +78,5 @@ def soba(
         guards=_guards.IMPLICIT,
         optimizer=optimizer,
         init_memory=zero_vector,
-        assumes=Assumptions(),
         differences=uses_differences(hessian),
     )

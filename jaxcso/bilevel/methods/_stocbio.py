@@ -13,7 +13,7 @@ from jaxcso.bilevel._implicit import implicit_method
 from jaxcso.bilevel._linear_system import LinearSystem
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel.solvers._solving import InnerSolver
+from jaxcso.bilevel.solvers._interface import InnerSolver
 
 
 def stocbio(
@@ -66,7 +66,8 @@ def stocbio(
 
         _, total = jax.lax.fori_loop(0, steps, add_term, (system.b, system.b))
         v = scale(a, total)
-        return Step(sub(f.grad_x, system.cross_term(v)), solution, outer=f, linear_residual=system.residual(v))
+        residual, doubts = system.judge(v, a, from_zero=True)
+        return Step(sub(f.grad_x, system.cross_term(v)), solution, outer=f, linear_residual=residual, doubts=doubts)
 
     return implicit_method(
         "stocbio", problem, inner, step, solver="neumann", steps=steps, step_size=step_size, hessian=hessian

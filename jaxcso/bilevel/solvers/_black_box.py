@@ -5,19 +5,23 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
+from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks
 from jaxcso._core.partition import Skeleton, is_key
+from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import Batch, X, Y
+from jaxcso.bilevel._warm_start import WarmStart
+from jaxcso.bilevel.solvers._interface import InnerSolver
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class BlackBox:
+class BlackBox(InnerSolver):
     """Solves the inner problem on the host, with code that JAX cannot trace.
 
     With an ``inner_loss`` that describes the same problem, :func:`aid` gives the exact hypergradient from one solve.
@@ -43,12 +47,24 @@ class BlackBox:
     warm_start: bool = False
     workers: int = 1
 
+    on_host: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         checks.function("solve", self.solve, "x", "y0", "batch")
         object.__setattr__(self, "workers", checks.count("workers", self.workers))
 
+    def run(self, inner: InnerProblem, y0: Y, batches: LazyStack, warm: WarmStart | None = None) -> Solution:
+        batch = batches.take(0)
+        return Solution.measured(inner, _solve_on_host(self, inner.losses, inner.x, y0, batch), batch)
 
-def solve_on_host(solver: BlackBox, losses: Losses, x: X, y0: Y, batch: Batch) -> Y:
+    def check_unrollable(self, method: str) -> None:
+        raise TypeError(
+            f"inner is a BlackBox, and {method} needs derivatives of the solver. Use aid, which needs those of "
+            "inner_loss alone, or pzobo, hozog or direct, which need none."
+        )
+
+
+def _solve_on_host(solver: BlackBox, losses: Losses, x: X, y0: Y, batch: Batch) -> Y:
     def call(x: X, x_skeleton: Skeleton, y0: Y, y_skeleton: Skeleton, batch: Batch) -> Y:
         try:
             solution = solver.solve(x_skeleton.fill(x), y_skeleton.fill(y0), batch)

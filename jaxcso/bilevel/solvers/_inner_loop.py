@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import chex
 import jax
@@ -15,12 +15,13 @@ from jaxcso._core.optimizers import check_optimizer, take_step
 from jaxcso._core.partition import Tree, strongly_typed
 from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Objective, Solution
 from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._problem import X, Y
+from jaxcso.bilevel._problem import BilevelProblem, X, Y
 from jaxcso.bilevel._warm_start import WarmStart
+from jaxcso.bilevel.solvers._interface import InnerSolver
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class InnerLoop:
+class InnerLoop(InnerSolver):
     """Solves the inner problem by steps of an optax optimizer, each on a fresh batch.
 
     The optimizer is handed ``value``, ``grad`` and ``value_fn``, so L-BFGS works.
@@ -31,8 +32,8 @@ class InnerLoop:
         warm_start: Whether to start from the last step's solution, in place of ``inner_init(x)``. Methods that
             differentiate the loop (:func:`itd`, :func:`pzobo`, :func:`hozog`) then see only the N-step Jacobian, and
             stay biased even when the inner residual is zero.
-        tolerance: Stop once the norm of the inner gradient is this small. ``info.inner_capped`` is 1 if the steps run
-            out first.
+        tolerance: Stop once the norm of the inner gradient is this small, and fail if the steps run out first. That
+            is the gradient on all the data, so with :func:`epochs` each step takes a whole pass.
         carry_state: Whether the optimizer's state goes on from the last solve, with its moments and its schedule, so
             that the solves join into one long run. Otherwise it is new for each solve. It needs ``warm_start``.
         restart_every: Start that run again after this many outer steps: y, the optimizer's state, the sequence of
@@ -44,12 +45,14 @@ class InnerLoop:
     """
 
     optimizer: optax.GradientTransformation | Callable[[X], optax.GradientTransformation]
-    steps: int
+    steps: int = dataclasses.field()  # required here, unlike in the base class
     _: dataclasses.KW_ONLY
     warm_start: bool = False
     tolerance: float | None = None
     carry_state: bool = False
     restart_every: int | None = None
+
+    follows_inner_loss: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if callable(self.optimizer):
@@ -65,13 +68,29 @@ class InnerLoop:
                     f"{name} was given, but without a warm start every solve is new. Pass warm_start=True."
                 )
 
+    def run(self, inner: InnerProblem, y0: Y, batches: LazyStack, warm: WarmStart | None = None) -> Solution:
+        return dataclasses.replace(self.stepper(self.facing(inner, batches), batches, warm).solve(y0), problem=inner)
 
-def inner_optimizer(solver: InnerLoop, losses: Losses, x: X) -> optax.GradientTransformation:
-    if not callable(solver.optimizer):
-        return solver.optimizer
-    optimizer = solver.optimizer(losses.x_skeleton.fill(x))
-    check_optimizer("The result of the function given as InnerLoop's optimizer", optimizer)
-    return optimizer
+    def stepper(
+        self, inner: InnerProblem, batches: LazyStack, warm: WarmStart | None = None, *, steady: bool = False
+    ) -> "Descent":
+        optimizer = self.optimizer_at(inner.losses, inner.x)
+        return Descent(self, inner, optimizer, lambda index: inner.objective(batches.take(index)), warm)
+
+    def optimizer_at(self, losses: Losses, x: X) -> optax.GradientTransformation:
+        if not callable(self.optimizer):
+            return self.optimizer
+        optimizer = self.optimizer(losses.x_skeleton.fill(x))
+        check_optimizer("The result of the function given as InnerLoop's optimizer", optimizer)
+        return optimizer
+
+    def check_suits(self, problem: BilevelProblem) -> None:
+        super().check_suits(problem)
+        if problem.inner_prox is not None:
+            raise TypeError(
+                "inner is an InnerLoop, which cannot apply inner_prox, since an optax optimizer hides its step size. "
+                "Pass jaxcso.Newton() or jaxcso.ProximalGradient()."
+            )
 
 
 @jax.tree_util.register_dataclass
@@ -92,11 +111,6 @@ class Descent:
     objective_at: Callable[[chex.Numeric], Objective]
     warm: WarmStart | None = None
     differentiate: Differentiate = jax.value_and_grad
-
-    @classmethod
-    def of(cls, solver: InnerLoop, inner: InnerProblem, batches: LazyStack, warm: WarmStart | None = None) -> "Descent":
-        optimizer = inner_optimizer(solver, inner.losses, inner.x)
-        return cls(solver, inner, optimizer, lambda index: inner.objective(batches.take(index)), warm)
 
     def solve(self, y0: Y) -> Solution:
         if self.solver.tolerance is not None:

@@ -1,0 +1,285 @@
+"""Implicit derivatives that measure their own error. `aid`, `argmin`, the influence scores and `diagnose` share them.
+
+Newton's method takes y as far as the dtype allows. The linear system is then solved, and refined once. The error is how
+far the result still moves: in further refinements, and in a last one at y plus its Newton correction.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+from optax.tree import sub
+
+from jaxcso._backend.batching import LazyStack
+from jaxcso._core import checks, trees
+from jaxcso._core.partition import Tree
+from jaxcso._core.protocol import Doubts
+from jaxcso.bilevel._inner_problem import InnerProblem, Solution
+from jaxcso.bilevel._landscape import MOST_CG_STEPS, Landscape, Linearised
+from jaxcso.bilevel._linear_solver import LinearSolver
+from jaxcso.bilevel._losses import OuterGradients
+from jaxcso.bilevel._problem import BilevelProblem, X, Y, can_be_stated
+from jaxcso.bilevel._vectors import Space, Vector, generic
+from jaxcso.bilevel._warm_start import WarmStart
+from jaxcso.bilevel.solvers._interface import InnerSolver
+from jaxcso.bilevel.solvers._newton import MOST_STEPS, Settled, default_accuracy, first_cause, settle
+
+_NEARLY_STATIONARY = 0.01  # the share of y by which a user's solver may be corrected
+_POLISHING_STEPS = 20  # for a large y. More would only help to name the cause of a failure
+_REFINEMENT = 0.01  # the accuracy of a correction to v
+
+
+def checked_accuracy(method: str, problem: BilevelProblem, accuracy: Any, inexact: Any) -> Any:
+    checks.instance("inexact", inexact, bool, "True or False")
+    if inexact and accuracy is not None:
+        raise ValueError("accuracy was given, but with inexact=True no error is measured. Leave one of them out.")
+    if not inexact and isinstance(problem, BilevelProblem) and not can_be_stated(problem):
+        raise ValueError(
+            f"sample_inner draws at random, so {method} cannot check its result, and the inverse of one batch's "
+            "Hessian is biased. Draw the batches with jaxcso.epochs, so that it can take whole passes; or pass "
+            "inexact=True, or use stocbio or soba. If the batch is all the data, wrap the sampler in "
+            "jaxcso.deterministic."
+        )
+    return None if accuracy is None else checks.positive("accuracy", accuracy, at_most=1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Minimum:
+    """An inner solution, with what is known of it before any derivative is asked for."""
+
+    end: Settled
+    anchor: Vector  # of the damping
+    faults: list[jax.Array]  # in the order of `_FAULTS`
+    capped: jax.Array | None  # these two are the solver's
+    optimizer_state: Tree
+
+
+_FAULTS = ("not_finite", "derivatives", "kink", "inner_solution", "negative_curvature", "no_minimum")
+
+
+class Hypergradient(NamedTuple):
+    gradient: X
+    outer: OuterGradients
+    v: Y
+    error: jax.Array
+    residual: jax.Array
+    capped: jax.Array  # whether the first solve was
+    doubts: Doubts
+
+
+class _Round(NamedTuple):
+    """One solve or refinement. `b` and `product` are in scaled units."""
+
+    v: Vector
+    b: Vector
+    product: Vector  # of the matrix with the v that this round began from
+    before: Any  # the result for that v
+    result: Any
+    capped: jax.Array
+    curvature: jax.Array
+    flat_pull: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Checked:
+    """The checked solves at one x. `inner` has no sampler."""
+
+    inner: InnerProblem
+    space: Space
+    linear: LinearSolver
+    accuracy: Any
+    damping: chex.Numeric = 0.0
+    differences: bool = False
+
+    def landscape(self, anchor: Vector | None = None) -> Landscape:
+        return Landscape(self.inner, self.space, self.differences, 0.0 if anchor is None else self.damping, anchor)
+
+    @property
+    def goal(self) -> Any:
+        return default_accuracy(self.landscape()) if self.accuracy is None else self.accuracy
+
+    def minimum(self, solver: InnerSolver, y0: Y, batches: LazyStack, warm: WarmStart | None = None) -> Minimum:
+        """Goes on from the solver's y. With damping, that of a user's solver is judged by the damped problem."""
+        solution = solver.approach(self.inner, y0, batches, warm)
+        given, trusted = self.space.vector(solution.y), solver.solves_as_stated
+        landscape = self.landscape(None if trusted else given)
+        steps = max(MOST_STEPS, solver.steps or 0) if trusted else MOST_STEPS
+        end = settle(landscape, given, steps if trusted or self.space.is_small else _POLISHING_STEPS)
+        faults = end.faults(landscape) | {"derivatives": _derivatives_lie(landscape, end)}
+        faults["inner_solution"] = jnp.array(False) if trusted else self._is_far(solution, y0, end)
+        anchor = end.y if trusted else given
+        return Minimum(end, anchor, [faults[name] for name in _FAULTS], solution.capped, solution.optimizer_state)
+
+    def hypergradient(
+        self, at: Minimum, outer: Callable[[Y], OuterGradients], start: Y | None = None, count: chex.Numeric = 0
+    ) -> Hypergradient:
+        """f_x - F_x' v, where F_y' v = f_y. Its error is relative to its terms, which do not vanish at an optimum."""
+        space, end = self.space, at.end
+
+        def system(y: Vector) -> tuple[Vector, Callable[[X], Any]]:
+            f = outer(space.tree(y))
+            return space.vector(f.grad_y), lambda Jv: (sub(f.grad_x, Jv), f.value, f.extras, f.grad_x)
+
+        rounds = self._rounds(at, system, True, None if start is None else space.vector(start), count)
+        kept, again, moved = (trees.row(rounds, number) for number in (1, 2, rounds.capped.size - 1))
+        gradient, value, extras, f_x = kept.result
+        here = Linearised(self.landscape(at.anchor), end.y).use(end.units, end.z)
+        # The terms of F_x' v, with generic weights that undo any cancellation, and no entry of v small by chance.
+        root = end.units.root
+        sizes = (abs(kept.v * root) + (kept.v * root).norm() / space.size**0.5) / root
+        terms = jax.lax.map(lambda seed: trees.norm(here.pull(sizes * generic(sizes, seed))[0]), jnp.arange(3))
+        size = jnp.append(terms, jnp.stack([trees.norm(gradient), trees.norm(f_x)])).max() + here.landscape.tiny
+
+        def change(other: Any) -> jax.Array:
+            return (trees.norm(sub(other[0], gradient)) / size).astype(space.dtype)
+
+        # f_y and the cross term have terms of their own. Where those cancel, they move by a larger share than y and the
+        # matrix do, and show by how much the size is understated.
+        cause = jnp.maximum(end.correction, _share(moved.product - again.product, again.product))
+        effect = jnp.maximum(_share(moved.b - kept.b, kept.b), change(moved.before))
+        understatement = jnp.where(end.at_rounding, jnp.maximum(effect / (cause + here.landscape.epsilon), 1), 1)
+        changes = jax.vmap(change)(rounds.result)
+        error, doubts = self._verdict(at, rounds, changes[2:-1].max(), changes[-1] / understatement)
+        residual = _share((again.product - again.b) * end.units.root, again.b * end.units.root)
+        f = OuterGradients(value, extras, f_x, None)
+        return Hypergradient(gradient, f, space.tree(kept.v), error, residual, rounds.capped[0], doubts)
+
+    def solve(self, at: Minimum, b: Vector, transposed: bool) -> tuple[Vector, Doubts]:
+        """The v with F_y v = b, or F_y' v = b."""
+        rounds = self._rounds(at, lambda y: (b, lambda _: None), transposed, None, 0)
+        v, root = trees.row(rounds.v, 1), at.end.units.root
+        changes = jax.vmap(lambda other: _share((other - v) * root, v * root))(rounds.v)
+        return v, self._verdict(at, rounds, changes[2:-1].max(), jnp.maximum(changes[-1], at.end.correction))[1]
+
+    def doubts_of_y(self, at: Minimum) -> Doubts:
+        return first_cause(dict(zip(_FAULTS, at.faults, strict=True)) | {"rounding": at.end.correction > self.goal})
+
+    def _rounds(
+        self, at: Minimum, system: Callable[[Vector], Any], transposed: bool, start: Vector | None, count: chex.Numeric
+    ) -> _Round:
+        """`system(y)` gives b, and the function of F_x' v that is wanted. The rounds come stacked."""
+        end, linear, space = at.end, self.linear, self.space
+        last = 6 if space.is_small else 3  # where they are cheap, more rounds leave less to chance
+        full_solves = 1 if linear.steps is linear.tolerance is None else 2  # the user's limits may cut the first short
+        # If only rounding decides whether a prox holds an entry, x is at a kink, and either side's derivative is right.
+        is_exact = end.at_rounding & (end.correction <= self.goal)
+        root, on_trees = end.units.root, linear.precondition(self.inner, space.tree(end.y))
+        precondition = on_trees and (lambda v: space.vector(on_trees(space.tree(v))))
+
+        def one_round(v: Vector, number: jax.Array) -> tuple[Vector, _Round]:
+            y, is_first = optax.tree.where(number == last, end.corrected, end.y), number == 0
+            here = Linearised(self.landscape(at.anchor), y, jnp.where(number < 2, 1, 0.5))
+            here.use(end.units, optax.tree.where((number < last) | is_exact, end.z, end.units.z(y, here.gradient)))
+            b, read = system(y)
+            # A v that is rounded anew has new errors in its product.
+            v += v * generic(v, number) * jnp.where(number < 2, 0, 4 * here.landscape.epsilon)
+            Jv, product = here.pull(v) if transposed else (None, here.push(v))
+            if start is not None:  # it must be better than none
+                is_bad = is_first & ~(((b - product) / root).norm() < (b / root).norm())
+                v, product = optax.tree.where(is_bad, trees.zeros((v, product)), (v, product))
+
+            def invert(b: Vector) -> tuple[Vector, Any]:
+                own = None
+                if linear.solver != "cg":
+                    own = jax.lax.cond(is_first, lambda: self._own_solve(here, b, count), lambda: b * 0)
+                return here.invert(
+                    b,
+                    jnp.where(number < full_solves, self.goal, _REFINEMENT),
+                    start=own and own * end.units.root_of_k,
+                    steps=jnp.where(is_first, linear.steps or MOST_CG_STEPS, MOST_CG_STEPS),
+                    goal=jnp.where(is_first, linear.tolerance or 0, 0) * (b / end.units.root_of_k).norm(),
+                    precondition=precondition,
+                )
+
+            correction, (capped, obstacle) = here.solve(b - product, invert, transposed=transposed)
+            v += correction
+            results = read(Jv), read(here.pull(v)[0])
+            return v, _Round(v, b / root, product / root, *results, capped, obstacle.curvature, obstacle.pull)
+
+        first = end.y.map(jnp.zeros_like) if start is None else start
+        return jax.lax.scan(one_round, first, jnp.arange(last + 1))[1]
+
+    def _own_solve(self, here: Linearised, b: Vector, count: chex.Numeric) -> Vector:
+        """By the user's choice of solver, to start from. The ridge keeps K regular where a prox holds y."""
+        space, root = self.space, here.units.root
+
+        def operator(tree: Y) -> Y:
+            v = space.vector(tree)
+            return space.tree(here.K(v) + (v - here.P(v)) * root * root * (8 * here.landscape.epsilon))
+
+        return space.vector(self.linear.solve_plainly(operator, space.tree(b), self.inner, space.tree(here.y), count))
+
+    def _verdict(
+        self, at: Minimum, rounds: _Round, linear_error: jax.Array, inner_error: jax.Array
+    ) -> tuple[jax.Array, Doubts]:
+        landscape, units = self.landscape(), at.end.units
+        kept, moved = trees.row(rounds, 1), trees.row(rounds, rounds.capped.size - 1)
+        # Some rounding hides from a difference: that of an entry whose step is short for its curvature, and that of a
+        # curvature which the dtype can hardly tell from none.
+        coarseness = 1 if units.ladder is None else 1 / (units.ladder.steps * units.root * units.root).min()
+        hidden = jnp.maximum(coarseness, 2) + 16 * landscape.epsilon * _share(kept.v * units.root, kept.b) ** 2
+        margin = 2 if self.space.is_small else 3  # for the luck of fewer samples of rounding
+        error = margin * (linear_error + inner_error) + hidden * landscape.epsilon
+        is_off = error > self.goal
+        noise = 32 * landscape.product_error * (kept.b.norm() + (kept.v * units.root).norm())
+        noise += 8 * (moved.b - kept.b).norm() + landscape.tiny
+
+        faults = dict(zip(_FAULTS, at.faults, strict=True))
+        faults["negative_curvature"] |= rounds.curvature[:-1].min() < -(landscape.product_error**0.5)
+        faults |= {"outer_not_finite": ~jnp.isfinite(error), "singular": rounds.flat_pull[1:-1].max() > noise}
+        faults |= {"linear_capped": rounds.capped[2], "finite_difference" if self.differences else "rounding": is_off}
+        causes = first_cause(faults)
+        causes["not_finite"] |= causes.pop("outer_not_finite")
+        return error, causes
+
+    def _is_far(self, solution: Solution, y0: Y, end: Settled) -> jax.Array:
+        """Whether a user's solver may be solving another problem. One that met its tolerance is not."""
+        distance, travel, own = (
+            (vector * end.units.root).norm()
+            for vector in (self.space.vector(solution.y) - end.y, self.space.vector(y0) - end.y, end.y)
+        )
+        is_far = distance > _NEARLY_STATIONARY * (own + (travel + end.size) / 32)
+        return is_far if solution.capped is None else is_far & solution.capped
+
+
+def _share(part: Vector, whole: Vector) -> jax.Array:
+    return part.norm() / trees.nonzero(whole.norm())
+
+
+def _derivatives_lie(landscape: Landscape, end: Settled) -> jax.Array:
+    """Whether g_y or the prox changes along one direction otherwise than its derivative says.
+
+    Steps of many lengths are tried, since the right one is not known. It is a lie if none bears the derivative out,
+    while at some length the two sides agree with each other. At a kink they do not.
+    """
+    here, root, ladder = Linearised(landscape, end.y).use(end.units, end.z), end.units.root, end.units.ladder
+    u = generic(root, 5) / root
+
+    def moved_by(length: jax.Array) -> list[Vector]:
+        gradient = jax.grad(landscape.value)(end.y + u * length) / root
+        if ladder is None:
+            return [gradient]
+        return [gradient, ladder.prox(landscape, landscape.inner.x, end.z + u * length) * root]
+
+    claimed = [here.H(u) / root] + ([] if ladder is None else [here.P(u) * root])
+    dtype, epsilon = landscape.space.dtype, landscape.epsilon
+    relative = jnp.asarray([epsilon ** (power / 8) for power in range(1, 6)], dtype)
+    lengths = jnp.append(relative * end.size / landscape.space.size**0.5, relative[1::2])
+
+    def compare(behind_and_centre: Any, length: jax.Array) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+        """The lengths come as 0, then each one behind and ahead, so that the loss is compiled once."""
+        (behind, centre), ahead = behind_and_centre, moved_by(length)
+        forward, backward = (trees.divide(sub(*pair), length) for pair in ((ahead, centre), (centre, behind)))
+        gap = trees.largest(sub(trees.scale(0.5, optax.tree.add(forward, backward)), claimed))
+        return (ahead, optax.tree.where(length == 0, ahead, centre)), (gap, trees.largest(sub(forward, backward)))
+
+    order = jnp.append(jnp.zeros(1, dtype), jnp.stack([-lengths, lengths], 1))
+    gaps, spreads = (column[2::2] for column in jax.lax.scan(compare, trees.zeros((claimed, claimed)), order)[1])
+    least_gap = jnp.nanmin(gaps)
+    is_contradicted = least_gap > 2 * epsilon ** (1 / 3) * jnp.maximum(trees.largest(claimed), 1)
+    return is_contradicted & (spreads < least_gap / 8).any() & (not landscape.differences)
