@@ -9,7 +9,7 @@ import pytest
 from jax import random
 
 import jaxcso
-from jaxcso._backend.samplers import warn_if_key_is_ignored
+from jaxcso._backend.samplers import require_fresh_draws
 from tests.support import lower_bound
 
 GENERATOR = np.random.default_rng(0)
@@ -40,17 +40,16 @@ SOUND = {
 
 
 @pytest.mark.parametrize("name", FROZEN)
-def test_a_frozen_draw_is_warned_of(name):
+def test_a_frozen_draw_is_refused(name):
     SOUND["marked"](FIXED_KEY)  # a mark covers only its own sampler
-    with pytest.warns(RuntimeWarning, match="sample_outer .* key.*jaxcso.deterministic"):
-        warn_if_key_is_ignored("sample_outer", FROZEN[name])
+    with pytest.raises(ValueError, match=r"sample_outer .* key.*jaxcso.deterministic"):
+        require_fresh_draws("sample_outer", FROZEN[name])
 
 
 @pytest.mark.parametrize("name", SOUND)
-def test_a_sound_sampler_is_not(name, recwarn):
-    warn_if_key_is_ignored("sample_outer", SOUND[name])
-    jax.make_jaxpr(lambda: warn_if_key_is_ignored("sample_outer", SOUND[name]))()
-    assert not recwarn.list
+def test_a_sound_sampler_is_not(name):
+    require_fresh_draws("sample_outer", SOUND[name])
+    jax.make_jaxpr(lambda: require_fresh_draws("sample_outer", SOUND[name]))()
 
 
 FROM_AN_ITEM = {
@@ -61,26 +60,24 @@ FROM_AN_ITEM = {
 
 
 @pytest.mark.parametrize("name", FROM_AN_ITEM)
-def test_a_result_that_comes_from_a_traced_item_is_not_frozen(name, recwarn):
-    jax.make_jaxpr(lambda item: warn_if_key_is_ignored("sample", FROM_AN_ITEM[name](item)))({"train": DATA})
-    assert not recwarn.list
+def test_a_result_that_comes_from_a_traced_item_is_not_frozen(name):
+    jax.make_jaxpr(lambda item: require_fresh_draws("sample", FROM_AN_ITEM[name](item)))({"train": DATA})
 
 
 @pytest.mark.parametrize(
     "sample", [lambda item: (2 * item, next(LOADER))[1], lambda item: item[GENERATOR.integers(3, size=40)]]
 )
 def test_a_traced_item_does_not_hide_a_frozen_draw(sample):
-    with pytest.warns(RuntimeWarning, match=r"run\(make_estimator, ..., data=loader\)"):
-        jax.make_jaxpr(lambda item: warn_if_key_is_ignored("sample", lambda key: sample(item)))(DATA)
+    with pytest.raises(ValueError, match=r"run\(make_estimator, ..., data=loader\)"):
+        jax.make_jaxpr(lambda item: require_fresh_draws("sample", lambda key: sample(item)))(DATA)
 
 
-def test_traced_data_is_not_taken_for_a_changing_constant(recwarn):
-    jax.make_jaxpr(lambda data: warn_if_key_is_ignored("sample", lambda key: random.choice(key, 2 * data)))(DATA)
-    assert not recwarn.list
+def test_traced_data_is_not_taken_for_a_changing_constant():
+    jax.make_jaxpr(lambda data: require_fresh_draws("sample", lambda key: random.choice(key, 2 * data)))(DATA)
 
 
 def test_rows_that_ignore_their_key_are_warned_of():
-    with pytest.warns(RuntimeWarning, match="sample_indices .* key"):
+    with pytest.raises(ValueError, match="sample_indices .* key"):
         jaxcso.sox(
             lower_bound(),
             np.ones(3),
@@ -95,6 +92,6 @@ def test_a_mark_is_seen_through_a_builder_and_covers_one_sampler():
     problem = jaxcso.problems.instrumental_variables(
         jnp.multiply, jaxcso.deterministic(lambda key: (1.0, 2.0)), lambda key, instrument: instrument
     )
-    with pytest.warns(RuntimeWarning, match="sample_inner ") as seen:
+    with pytest.raises(ValueError, match="sample_inner ") as seen:
         jaxcso.bsgd(problem, inner_samples=2).init(0.6)
     assert len(seen) == 1

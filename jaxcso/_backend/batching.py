@@ -11,8 +11,11 @@ from jax.typing import ArrayLike
 
 from jaxcso._backend import mesh
 from jaxcso._core import hardware, trees
-from jaxcso._core.partition import Tree
+from jaxcso._core.partition import Tree, is_float, is_traced
+from jaxcso._tracing.questions import has_reverse_rule
 from jaxcso._tracing.traced import Traced
+
+_SMALL = 2**16  # entries
 
 Sampler = Callable[[Tree], Tree]
 KeyOf = Callable[[jax.Array, Any], Tree]  # from the key of all samples and an index, what the sampler receives
@@ -144,6 +147,34 @@ def map_items(function: Callable[[Tree], Tree], stacked: Tree, count: int) -> Tr
 
     results = jax.vmap(on_leaves, axis_size=count)(leaves)
     return jax.tree.unflatten(result_structures[0], results)
+
+
+def call_in_lane(function: Callable[[], Tree], differentiated: Tree) -> Tree:
+    """function(), where it is the user's and a `vmap` around it will be differentiated.
+
+    If all lanes share a result of a `custom_vjp`, each is handed the sum of their cotangents, and jax 0.10 counts it
+    once for each in silence. So such a function gets its own copy of what is differentiated in every lane. So it does
+    of other small values that it closes over, but not of a data set.
+    """
+    traced = Traced(lambda _: function(), None)
+    if not has_reverse_rule(traced):
+        return traced(None)
+    named = set(map(id, jax.tree.leaves(differentiated)))
+
+    wanted = {
+        index: value
+        for index, value in enumerate(traced.constants)
+        if is_traced(value) and is_float(value) and (id(value) in named or value.size <= _SMALL)
+    }
+    copies = batched_like(traced.constants, wanted)
+    return traced(None, [copies.get(index, value) for index, value in enumerate(traced.constants)])
+
+
+def batched_like(inputs: Tree, outputs: Tree) -> Tree:
+    """The outputs, each of which any `vmap` now batches if it batches an input. XLA removes these operations."""
+    empties = [leaf[None][:0] for leaf in jax.tree.leaves(inputs) if is_traced(leaf)]
+    never = jnp.any(jnp.array([jnp.any(empty != empty) for empty in empties], bool))
+    return jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), outputs)
 
 
 def choose_chunk(function: Callable[[Tree], Tree], items: LazyStack, count: int, requested: int | None) -> int:

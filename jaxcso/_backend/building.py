@@ -43,7 +43,7 @@ def build_estimator(
         return skeleton.as_gradient(gradient), state, info
 
     def draw_from_key(key: jax.Array) -> Tree:
-        return mesh.with_automatic_axes(draw, checks.key(key))
+        return mesh.with_automatic_axes(draw, checks.key_to_draw_with(key))
 
     def init_from_tree(x: Tree) -> Any:
         floats, skeleton = split_parameters(x, "x")

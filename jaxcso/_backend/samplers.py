@@ -3,7 +3,6 @@
 import contextvars
 import functools
 import numbers
-import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
@@ -23,10 +22,10 @@ _constant_is_meant = contextvars.ContextVar("constant_is_meant", default=False)
 
 
 def deterministic(sampler: Callable[_Arguments, Tree]) -> Callable[_Arguments, Tree]:
-    """Marks a sampler that ignores its key on purpose, so that estimators do not warn of it.
+    """Marks a sampler that ignores its key on purpose, so that estimators do not refuse it.
 
     A sampler is traced, not called at each step. So NumPy's generator or ``next(loader)`` inside one gives the same
-    draw for ever, and an estimator's ``init`` warns of any sampler whose result comes neither from its key nor
+    draw for ever, and an estimator's ``init`` refuses any sampler whose result comes neither from its key nor
     from a traced value, such as an item of ``run(..., data=loader)``.
 
     A bilevel problem whose samplers are all marked counts as deterministic, so a line search can minimise it. That is
@@ -61,19 +60,15 @@ def draws_at_random(sampler: Any) -> bool:
     return sampler is not None and not getattr(sampler, _MARK, False)
 
 
-def warn_if_key_is_ignored(name: str, sample: Callable[[chex.PRNGKey], Tree] | None) -> bool:
-    """Warns if all or part of `sample(key)` would be frozen by compiling, and says whether it did. It only traces."""
-    cause = None if sample is None else _frozen_part(sample)
-    if cause is not None:
-        warnings.warn(
-            f"{name} {cause}, so every step gets the same draw. A sampler is traced once, and NumPy's generator or "
-            "next(loader) inside it is not called again. Pass a loader as run(make_estimator, ..., data=loader), "
+def require_fresh_draws(name: str, sample: Callable[[chex.PRNGKey], Tree] | None) -> None:
+    """Refuses a sampler all or part of whose result would be frozen by compiling. It only traces."""
+    if sample is not None and (cause := _frozen_part(sample)):
+        raise ValueError(
+            f"{name} {cause}, so every step would get the same draw. A sampler is traced once, and NumPy's generator "
+            "or next(loader) inside it is not called again. Pass a loader as run(make_estimator, ..., data=loader), "
             "or draw with jax.random from the key, indexing an array if the data is stored. If a constant is meant, "
-            "wrap the sampler in jaxcso.deterministic.",
-            RuntimeWarning,
-            stacklevel=2,
+            "wrap the sampler in jaxcso.deterministic."
         )
-    return cause is not None
 
 
 def _frozen_part(sample: Callable[[chex.PRNGKey], Tree]) -> str | None:

@@ -107,6 +107,16 @@ def key(value: Any) -> jax.Array:
     )
 
 
+def key_to_draw_with(value: Any) -> jax.Array:
+    """Under `vmap` the `rbg` generators use only the first key, so theirs are hashed to the default one's."""
+    given = key(value)
+    if "rbg" not in str(jax.random.key_impl(given)):
+        return given
+    first, second, third, fourth = jnp.unstack(jax.random.key_data(given))
+    start = jax.random.wrap_key_data(jnp.stack([first, second]), impl="threefry2x32")
+    return jax.random.fold_in(jax.random.fold_in(start, third), fourth)
+
+
 def scalar(name: str, value: Any) -> jax.Array:
     """The result of a loss function."""
     if not (is_array(value) or isinstance(value, numbers.Real)):

@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import pathlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -83,18 +84,31 @@ def _default_device() -> Any:
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
-@functools.cache
 def _memory_of(device: Any) -> float:
     statistics = device.memory_stats() or {}
     if "bytes_limit" in statistics:
         return statistics["bytes_limit"]
-    if not hasattr(os, "sysconf"):
+    if sys.platform == "win32":
         return math.inf
+    import resource
+
+    allowed = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    try:
-        return min(physical, int(pathlib.Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):  # no container, or one without a limit
-        return physical
+    return min(physical, _cgroup_limit(), *(limit for limit in allowed if limit != resource.RLIM_INFINITY))
+
+
+@functools.cache
+def _cgroup_limit(root: pathlib.Path = pathlib.Path("/")) -> float:
+    """That of a container or a cluster's job: the least over this process's groups and their parents, in v1 or v2."""
+    limit, groups = math.inf, root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        group = pathlib.PurePosixPath(path.lstrip("/"))
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # no such group in here, or one without a limit
+                limit = min(limit, int((root / "sys/fs/cgroup" / controllers / folder / name).read_text()))
+    return limit
 
 
 def require_memory(size: float, what: str, remedy: str) -> None:

@@ -1,15 +1,18 @@
 """Steps with any optax optimizer, outer or inner, and what can be learnt about one from its state."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 
 LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+SIDESTEPPING = (optax.contrib.ScheduleFreeState, optax.contrib.SAMState)
 
 
 class ProjectState(NamedTuple):
@@ -41,6 +44,57 @@ def map_nodes(function: Callable[..., Any], kinds: tuple[type, ...], state: Any,
     )
 
 
+def meant_params(state: Any, params: Tree) -> Tree:
+    """The optimizer's answer. A schedule-free one trains at another point, and SAM's every other step goes uphill."""
+
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    for node in nodes(state, SIDESTEPPING):
+        if isinstance(node, optax.contrib.ScheduleFreeState):
+            own, answer = node.z, functools.partial(_without_interpolation, node.b1)
+        else:
+            own, answer = node.cache, functools.partial(jnp.where, node.steps_since_sync != 0)
+        if own is not None:
+            params = jax.tree.map(
+                lambda kept, leaf, answer=answer: leaf if is_masked(kept) else answer(kept, leaf).astype(leaf.dtype),
+                own,
+                params,
+                is_leaf=is_masked,
+            )
+    return params
+
+
+@trees.mixes_dtypes
+def _without_interpolation(b1: jax.Array, z: jax.Array, y: jax.Array) -> jax.Array:
+    return (y - (1 - b1) * z) / b1
+
+
+def _check_projections(state: Any) -> None:
+    if not contains(state, (ProjectState,)):
+        return
+    if contains(state, (*LINE_SEARCHES, optax.ScaleByLBFGSState)):
+        raise ValueError(
+            "The optimizer projects after L-BFGS or a line search, which choose their step without the constraint, so "
+            "it can stop short of the constrained minimum. Parametrise without the constraint, as exp does for a "
+            "positive number, or project after an optimizer such as optax.adam. For y, state the set as inner_prox."
+        )
+
+    def links(node: Any) -> list[Any]:
+        return [link for part in node for link in links(part)] if type(node) is tuple else [node]
+
+    for chain in (links(node) for node in jax.tree.leaves(state, is_leaf=lambda node: type(node) is tuple)):
+        projects = [isinstance(link, ProjectState) for link in chain]
+        if projects != sorted(projects):
+            raise ValueError(
+                "jaxcso.project is not the last link of its chain, so it would project a gradient, and the links after "
+                "it would leave the set. Write optax.chain(optimizer, jaxcso.project(projection))."
+            )
+        for link in chain:
+            for part in link if isinstance(link, tuple) else ():
+                _check_projections(part)
+
+
 def take_step(optimizer: Any, gradient: Tree, state: Any, params: Tree, /, **extras: Any) -> tuple[Tree, Any]:
     """The new parameters and state, in the dtypes of the old. `extras` are those of `updates_of`."""
     updates, new_state = updates_of(optimizer, gradient, state, params, **extras)
@@ -52,6 +106,7 @@ def updates_of(optimizer: Any, gradient: Tree, state: Any, params: Tree, /, **ex
 
     Give what is known of `value`, `grad` and `value_fn`; or, for want of a `value_fn`, `grad_fn(params)`.
     """
+    _check_projections(state)
     value_fn: Any = extras.get("value_fn")
     grad_fn = extras.pop("grad_fn", None)
     if contains(state, (optax.LookaheadState,)):

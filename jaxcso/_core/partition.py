@@ -113,6 +113,13 @@ def split_parameters(tree: Tree, name: str) -> tuple[Tree, Skeleton]:
             f"{name} has no floating-point leaf to optimise; got {', '.join(kinds) or 'an empty tree'}. "
             "Write 1.0 for 1, or cast with jnp.asarray(..., float)."
         )
+    paths = jax.tree.leaves_with_path(tree) if any(type(leaf) is int for leaf in leaves) else []
+    for (path, leaf), in_module in zip(paths, _inside_equinox_module(tree) if paths else [], strict=True):
+        if type(leaf) is int and not in_module:
+            raise TypeError(
+                f"{name} has the Python int {leaf} at {jax.tree_util.keystr(path)}, which would never move. Write "
+                f"{leaf}.0 to optimise it. To keep it fixed, close over it, or write jnp.int32({leaf})."
+            )
     return floats, skeleton
 
 

@@ -110,6 +110,7 @@ class Estimator:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     mean_samples: MeanSamples | None = None
     deterministic: bool = False
+    _tabulated: Tree = None  # the points for each of which the state has a row
     _agreeing: tuple[Any, Any, Any] | None = None  # `dataclasses.replace` hands on the earlier estimate, draw and apply
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,10 +12,27 @@ import optax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from jaxcso._core.partition import is_array, is_key, is_traced
-from jaxcso._tracing.traced import Operation, Traced
+from jaxcso._core.partition import Tree, is_array, is_key, is_traced
+from jaxcso._tracing.traced import Operation, Traced, equations_in
 
-_TRUE_DERIVATIVES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (jax, optax))
+# Mixed mode takes jax's own primitives, but for those that carry a rule or a function of the user's.
+_PRIMITIVES = {
+    *(
+        each.name
+        for module in (jax.lax, jax.lax.linalg, core.primitives)
+        for each in vars(module).values()
+        if isinstance(each, core.Primitive)
+    ),
+    *("remat2", "eval_jaxpr", "name", "reshard", "empty", "random_wrap", "random_unwrap", "bcoo_dot_general"),
+}
+_CARRY_RULES = ("custom_", "linear_call")
+_TRUE_DERIVATIVES = (
+    *(
+        os.path.join(os.path.dirname(jax.__file__), "_src", part)
+        for part in ("nn", "numpy", "ops", "scipy", os.path.join("lax", "other"))
+    ),
+    os.path.dirname(optax.__file__) + os.sep,
+)
 _GROWING = ("mul", "integer_pow", "pow", "square", "shift_left")
 # An index that has passed through one of these may have been brought back into range.
 _MAY_BOUND = ("rem", "div", "sub", "min", "clamp", "and", "random_fold_in", "while", "scan", "cond")
@@ -23,15 +40,43 @@ _MAY_BOUND = ("rem", "div", "sub", "min", "clamp", "and", "random_fold_in", "whi
 
 def allows_mixed_mode(objective: Traced) -> bool:
     """Mixed mode needs forward derivatives and a symmetric Hessian. A user's derivative rule may spoil either."""
-    for equation in objective.equations():
-        name = equation.primitive.name
-        if name.startswith("custom_vjp"):
-            return False
-        if name == "custom_jvp_call":
-            parts = equation.params["call_jaxpr"].jaxpr, equation.params["jvp_jaxpr_fun"]
-            if not all((part.debug_info.func_filename or "").startswith(_TRUE_DERIVATIVES) for part in parts):
-                return False
-    return not objective.calls_host()
+    return not objective.calls_host() and all(map(_has_true_derivative, objective.equations()))
+
+
+def _has_true_derivative(equation: Any) -> bool:
+    name, params = equation.primitive.name, equation.params
+    if name != "custom_jvp_call" or not {"call_jaxpr", "jvp_jaxpr_fun"} <= params.keys():
+        return name in _PRIMITIVES and not name.startswith(_CARRY_RULES)
+    function, rule = params["call_jaxpr"].jaxpr, params["jvp_jaxpr_fun"]
+    if not (function.debug_info.func_filename or "").startswith(_TRUE_DERIVATIVES):
+        return False
+    # These two have their rules from `defjvps`, which hides who wrote them. A user's rule around one holds jax's.
+    is_relu = function.debug_info.func_name in ("relu", "relu6") and all(
+        each.primitive.name != name for each in equations_in(function)
+    )
+    return is_relu or (rule.debug_info.func_filename or "").startswith(_TRUE_DERIVATIVES)
+
+
+def has_reverse_rule(function: Traced) -> bool:
+    """Whether it holds a `custom_vjp`, or what stands for one under `jax_custom_vjp3`."""
+    return any(each.primitive.name.startswith(("custom_vjp", "call_hi_primitive")) for each in function.equations())
+
+
+def lacks_derivative(function: Callable[[Tree], Tree], floats: Tree) -> list[bool]:
+    """For each leaf of the result, whether it moves with the argument in a way that differentiation cannot see."""
+    traced = Traced(function, floats)
+    places = [index for index, leaf in enumerate(jax.tree.leaves(traced.shapes)) if _is_inexact(leaf)]
+
+    def inexact(result: Tree) -> list[Any]:
+        return [leaf for leaf in jax.tree.leaves(result) if _is_inexact(leaf)]
+
+    pullback = Traced(lambda slopes: jax.vjp(lambda at: inexact(traced(at)), floats)[1](slopes), inexact(traced.shapes))
+    derived = {places[index] for sources in pullback.dependencies() for index in sources}
+    return [bool(moves) and index not in derived for index, moves in enumerate(traced.dependencies())]
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
 def multiplies_integers(function: Traced) -> bool:

@@ -67,7 +67,7 @@ class Traced:
 
     def equations(self) -> Iterator[Any]:
         """Every equation, those inside calls, loops and branches included."""
-        return _equations(self.closed.jaxpr)
+        return equations_in(self.closed.jaxpr)
 
     def calls_host(self) -> bool:
         return any(
@@ -125,11 +125,11 @@ def _fixed_inputs(equation: Any, body: Any) -> slice:
     return slice(1, None) if name == "cond" else slice(0)
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def equations_in(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
         for body in core.jaxprs_in_params(equation.params):
-            yield from _equations(body)
+            yield from equations_in(body)
 
 
 def unfused(function: Callable[[Tree], Tree], argument: Tree) -> Tree:

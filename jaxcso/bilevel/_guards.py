@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.samplers import draws_at_random, warn_if_key_is_ignored
+from jaxcso._backend.samplers import draws_at_random, require_fresh_draws
 from jaxcso._core import trees
 from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains, updates_of
 from jaxcso._core.partition import Tree, is_traced
@@ -147,14 +147,14 @@ STATIONARY_IN_A_FIXED_SET = (*CHECKED, has_a_fixed_set, solves_for_every_leaf)
 def drops_nothing(now: Situation) -> None:
     """For every method: warns of what the problem or the inner optimizer asks for, and would not get."""
     warn_of_solver(now.oracle.solver, now.losses, now.x, now.y)
-    warn_if_key_is_ignored("sample_outer", by_key_alone(now.losses.problem.sample_outer))
+    require_fresh_draws("sample_outer", by_key_alone(now.losses.problem.sample_outer))
 
 
 def warn_of_solver(solver: InnerSolver | None, losses: Losses, x: X, y: Y) -> None:
     """Of what goes wrong within a single solve."""
-    warn_if_key_is_ignored("sample_inner", by_key_alone(losses.problem.sample_inner))
+    require_fresh_draws("sample_inner", by_key_alone(losses.problem.sample_inner))
     if (sample_init := losses.problem.sample_init) is not None:
-        warn_if_key_is_ignored("sample_init", lambda key: sample_init(key, losses.x_skeleton.fill(trees.zeros(x))))
+        require_fresh_draws("sample_init", lambda key: sample_init(key, losses.x_skeleton.fill(trees.zeros(x))))
     if losses.problem.inner_prox is not None and _prox_lacks_its_step(losses, x, y):
         _warn(
             "inner_prox does not use step, and is no projection, since applying it twice moves y further. The penalty "

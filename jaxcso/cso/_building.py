@@ -89,7 +89,7 @@ def estimator_on_batches(
         draw=sampler.draw,
         step=checked_step,
         samples=sampler.samples,
-        warn=sampler.warn_of_ignored_keys,
+        check=sampler.check,
     )
 
 
@@ -103,16 +103,18 @@ def estimator_with_oracle(
     draw: Callable[[chex.PRNGKey], Tree],
     step: Callable[[CSOOracle, Tree, Tree, Any], Estimate],
     samples: float | MeanSamples,
-    warn: Callable[[], bool],
+    check: Callable[[Tree], None],
     differences: bool = False,
 ) -> Estimator:
-    """For a method that makes its own draws. `warn` looks for samplers that ignore their key."""
+    """For a method that makes its own draws. `check(x)` refuses a problem that would give a wrong gradient."""
     bind = functools.partial(CSOOracle, problem, checks.optional_count("chunk_size", chunk_size))
-    suspect, explained = True, explaining_refusals if settings.get("stratified") else contextlib.nullcontext
+    is_checked, explained = False, explaining_refusals if settings.get("stratified") else contextlib.nullcontext
 
     def start(x: Tree, skeleton: Skeleton) -> Any:
-        nonlocal suspect
-        suspect = suspect and warn()  # sound samplers are not traced again for every run
+        nonlocal is_checked
+        if not is_checked:  # a sound problem is not traced again for every run
+            check(skeleton.fill(x))
+            is_checked = True
         return EmptyState() if init is None else init(bind(skeleton), x)
 
     def apply(draws: Tree, x: Tree, skeleton: Skeleton, state: Any) -> Estimate:

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jaxcso._backend import batching
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import hardware, trees
-from jaxcso._core.partition import Tree, is_traced, split
+from jaxcso._core.partition import Tree, split
 from jaxcso._tracing.traced import Traced
-from jaxcso.cso._problem import CSOProblem
+from jaxcso.cso._problem import CSOProblem, inner_value
 from jaxcso.cso._sampling import InnerDraws
 
 _ALWAYS_AT_ONCE = 32  # so few draws are not worth a trace to size their chunk
@@ -94,9 +94,9 @@ class _Blocks:
         problem, offsets = self.problem, jnp.arange(size, dtype=jnp.int32)
         is_all = size == self.draws.count
         etas = self.draws.stack() if is_all else batching.map_items(self.draws.take, first + offsets, size)
-        if problem.inner_mean is not None:
-            return jax.tree.map(jnp.asarray, problem.inner_mean(x, self.xi, etas))
-        values = batching.map_items(functools.partial(problem.inner, x, self.xi), etas, size)
+        if (inner_mean := problem.inner_mean) is not None:
+            return jax.tree.map(jnp.asarray, batching.call_in_lane(lambda: inner_mean(x, self.xi, etas), x))
+        values = batching.map_items(functools.partial(inner_value, problem, x, self.xi), etas, size)
         return pool_values(problem, values, None if self.real is None else offsets < jnp.maximum(self.real - first, 1))
 
     def absorb(self, pooled: Tree, block: Tree, first: chex.Numeric, size: int) -> Tree:
@@ -113,7 +113,7 @@ class _Blocks:
         if count <= min(_ALWAYS_AT_ONCE, requested or math.inf):
             return count
         if self.problem.inner_mean is None or requested is not None:
-            inner = functools.partial(self.problem.inner, x, self.xi)
+            inner = functools.partial(inner_value, self.problem, x, self.xi)
             return batching.choose_chunk(inner, self.draws, count, requested)
         # A batched form has costs that do not grow with the batch, and that chunks would only repeat.
         two, three = (Traced(functools.partial(self.pool, x, size=size), jnp.int32(0)).footprint() for size in (2, 3))
@@ -161,7 +161,8 @@ def _pool_first(blocks: _Blocks, x: Tree, chunk: int, m: jax.Array) -> Tree:
             return blocks.absorb(pooled, traced[size]((floats, first), constants[size]), first, size)
 
         pooled = _over_blocks(absorb, trees.widen(trees.zeros(shapes)), m, sizes)
-        return _batched_like((floats, m, constants), pooled), (floats, m, constants, pooled)
+        # A result that all outer points shared would have its derivative counted once for each.
+        return batching.batched_like((floats, m, constants), pooled), (floats, m, constants, pooled)
 
     def backward(saved: Any, cotangent: Tree) -> tuple[Tree, None, None]:
         floats, m, constants, pooled = saved
@@ -191,17 +192,6 @@ def _over_blocks(visit: Callable[[Tree, jax.Array, int], Tree], carry: Tree, m: 
 
         first, carry = jax.lax.while_loop(fits, step, (first, carry))
     return carry
-
-
-def _batched_like(inputs: Tree, outputs: Tree) -> Tree:
-    """The outputs, each of which any `vmap` now batches if it batches an input. XLA removes these operations.
-
-    An output that all lanes shared would hand the sum of their cotangents to every lane of a custom derivative, and
-    so count once for each outer point. jax 0.10 does that in silence.
-    """
-    empties = [leaf[None][:0] for leaf in jax.tree.leaves(inputs) if is_traced(leaf)]
-    never = jnp.any(jnp.array([jnp.any(empty != empty) for empty in empties], bool))
-    return jax.tree.map(lambda leaf: jnp.where(never, leaf, leaf), outputs)
 
 
 def _ratio(part: chex.Numeric, whole: chex.Numeric) -> jax.Array:

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcso._backend.batching import call_in_lane
 from jaxcso._core import checks, hardware, trees
-from jaxcso._core.partition import Tree, is_traced
+from jaxcso._core.partition import Tree, is_traced, split
+from jaxcso._tracing.questions import lacks_derivative
 from jaxcso._tracing.traced import Traced
 
 _MORE_THAN_IS_STORED = 2**20
@@ -90,8 +92,32 @@ def check_problem(problem: Any, *, samples_outer: bool = True) -> None:
         checks.function("sample_outer", problem.sample_outer, "key")
 
 
+def inner_value(problem: CSOProblem, x: Tree, xi: Tree, eta: Tree) -> Tree:
+    return call_in_lane(lambda: problem.inner(x, xi, eta), x)
+
+
 def outer_value(problem: CSOProblem, x: Tree, xi: Tree, mean: Tree) -> tuple[jax.Array, dict[str, Any]]:
-    return checks.scalar_and_extras("outer", problem.outer(x, xi, mean), problem.has_aux)
+    return call_in_lane(
+        lambda: checks.scalar_and_extras("outer", problem.outer(x, xi, mean), problem.has_aux), (x, mean)
+    )
+
+
+def require_derivative(problem: CSOProblem, x: Tree, xi: Tree, eta: Tree) -> None:
+    """Refuses an inner value that moves with x in jumps, if the objective uses its mean, which moves smoothly."""
+    floats, skeleton = split(x)
+    jumps = lacks_derivative(lambda floats: problem.inner(skeleton.fill(floats), xi, eta), floats)
+    if not any(jumps):
+        return
+    mean = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, 1.0)), problem.inner(x, xi, eta))
+    (used,) = Traced(lambda mean: outer_value(problem, x, xi, mean)[0], mean).dependencies()
+    paths = [path for index, (path, _) in enumerate(jax.tree.leaves_with_path(mean)) if jumps[index] and index in used]
+    if paths:
+        raise ValueError(
+            f"inner's result{jax.tree_util.keystr(paths[0])} depends on x but has no derivative in it, as a discrete "
+            "draw or a threshold does, so the gradient of its mean would be lost. Return its expectation or a smooth "
+            "relaxation; or weight it by the likelihood ratio exp(log_p - stop_gradient(log_p)). If no gradient is "
+            "wanted, wrap it in jax.lax.stop_gradient."
+        )
 
 
 def draw_stored(problem: CSOProblem, key: chex.PRNGKey, xi: Tree, m: int) -> Tree:

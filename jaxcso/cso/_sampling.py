@@ -11,12 +11,12 @@ import jax.numpy as jnp
 
 from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import Draws, LazyStack
-from jaxcso._backend.samplers import warn_if_key_is_ignored
+from jaxcso._backend.samplers import require_fresh_draws
 from jaxcso._backend.stratified import stratified_key
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree, is_traced
 from jaxcso._tracing.traced import Traced
-from jaxcso.cso._problem import CSOProblem, check_problem, draw_stored, real_samples
+from jaxcso.cso._problem import CSOProblem, check_problem, draw_stored, real_samples, require_derivative
 
 _LARGEST_KEPT_BYTES = 2**28
 
@@ -119,12 +119,11 @@ class NestedSampler:
         """The draws, ready for an oracle. With `used`, each point has only its first so many inner draws."""
         return Batch(self, LazyStack.drawn(self._draw_point, draws, self.outer_samples, self._point_keys), used)
 
-    def warn_of_ignored_keys(self) -> bool:
-        """Whether it warned."""
-        warned = warn_if_key_is_ignored("sample_outer", self.problem.sample_outer)
+    def check(self, x: Tree = None) -> None:
+        require_fresh_draws("sample_outer", self.problem.sample_outer)
         # Replayed from one trace, so that the faults and marks of sample_outer are not taken for sample_inner's.
         traced_xi = Traced(lambda key: _draw_xi(self.problem, key), jax.eval_shape(jax.random.key, 0))
-        return warned | warn_of_inner_sampler(self.problem, lambda: traced_xi(jax.random.key(0)), self.inner_samples)
+        check_at_a_point(self.problem, x, lambda: traced_xi(jax.random.key(0)), self.inner_samples)
 
     def _point_keys(self, key: chex.PRNGKey, index: Any) -> Tree:
         outer_key, inner_key = jax.random.split(jax.random.fold_in(key, index))
@@ -174,12 +173,21 @@ def read_etas(problem: CSOProblem, xi: Tree, draws: Draws, count: int, strata: i
     return InnerDraws(stack, real=real_samples(problem, xi, count))
 
 
-def warn_of_inner_sampler(problem: CSOProblem, make_xi: Callable[[], Tree], count: int) -> bool:
-    """Warns if the inner sampler in use ignores its key, and says whether it did."""
+def check_at_a_point(problem: CSOProblem, x: Tree, make_xi: Callable[[], Tree], count: int) -> None:
+    """Refuses an inner sampler that ignores its key and, given x, an inner value that hides its derivative."""
     sample_batch = problem.sample_inner_batch
     if sample_batch is None:
-        return warn_if_key_is_ignored("sample_inner", lambda key: _sampler_at(problem, make_xi())(key))
-    return warn_if_key_is_ignored("sample_inner_batch", lambda key: sample_batch(key, make_xi(), count))
+        require_fresh_draws("sample_inner", lambda key: _sampler_at(problem, make_xi())(key))
+    else:
+        require_fresh_draws("sample_inner_batch", lambda key: sample_batch(key, make_xi(), count))
+
+    def at_one_draw(key: chex.PRNGKey) -> None:
+        xi = make_xi()
+        eta = _sampler_at(problem, xi)(key) if sample_batch is None else trees.row(sample_batch(key, xi, count), 0)
+        require_derivative(problem, x, xi, eta)
+
+    if x is not None and problem.inner_mean is None:
+        jax.eval_shape(at_one_draw, jax.random.key(0))
 
 
 def batch_sizes(schedule: Callable[[jax.Array], Any], cap: int) -> Callable[[jax.Array], jax.Array]:

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from jaxcso._backend.batching import LazyStack
-from jaxcso._backend.samplers import warn_if_key_is_ignored
+from jaxcso._backend.samplers import require_fresh_draws
 from jaxcso._core import checks, hardware, trees
 from jaxcso._core.partition import Tree, is_traced
 from jaxcso._core.protocol import Estimate, Estimator, Info
@@ -21,7 +21,7 @@ from jaxcso.cso._building import estimator_with_oracle
 from jaxcso.cso._oracle import CSOOracle, Loss, map_points
 from jaxcso.cso._pooling import cotangent_of_part, is_tally
 from jaxcso.cso._problem import CSOProblem, check_counts, check_problem
-from jaxcso.cso._sampling import draw_etas, read_etas, warn_of_inner_sampler
+from jaxcso.cso._sampling import check_at_a_point, draw_etas, read_etas
 
 RowSampler = Callable[[chex.PRNGKey], jax.Array]
 RowDraws = tuple[jax.Array, chex.PRNGKey, chex.PRNGKey]  # the rows, and the keys of their fresh and their first values
@@ -69,7 +69,7 @@ class Table:
             table, seen = self._empty(oracle, x), jnp.zeros(self.size, bool)
             return TrackerState(jnp.zeros((), jnp.int32), table, seen, x if keeps_previous else None)
 
-        return estimator_with_oracle(
+        estimator = estimator_with_oracle(
             name,
             {"inner_samples": self.inner_samples, "outer_samples": self.outer_samples, "rate": rate},
             self.problem,
@@ -78,9 +78,10 @@ class Table:
             draw=self._draw,
             step=lambda oracle, draws, x, state: step(oracle, SampledRows(self, oracle, draws, x, state), x, state),
             samples=self._mean_samples,
-            warn=self._warn_of_ignored_keys,
+            check=self._check,
             differences=keeps_previous,
         )
+        return dataclasses.replace(estimator, _tabulated=self.points)
 
     def inner_means(self, oracle: CSOOracle, x: Tree, indices: jax.Array, key: chex.PRNGKey) -> Tree:
         """For each of these rows, the mean of m draws of its own."""
@@ -114,9 +115,9 @@ class Table:
         unseen = max(0.0, 1 - self.outer_samples / self.size) ** counts
         return self.outer_samples * (self.inner_samples + 1 + self.inner_samples * unseen)
 
-    def _warn_of_ignored_keys(self) -> bool:
-        warned = warn_if_key_is_ignored("sample_indices", self.sample_indices)
-        return warned | warn_of_inner_sampler(self.problem, lambda: trees.row(self.points, 0), self.inner_samples)
+    def _check(self, x: Tree) -> None:
+        require_fresh_draws("sample_indices", self.sample_indices)
+        check_at_a_point(self.problem, x, lambda: trees.row(self.points, 0), self.inner_samples)
 
 
 class SampledRows:

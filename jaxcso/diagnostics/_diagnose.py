@@ -78,7 +78,7 @@ def diagnose(
         'jackknife'
     """
     checks.instance("problem", problem, CSOProblem | BilevelProblem | None, "a CSOProblem, a BilevelProblem or None")
-    named, key, (x, skeleton) = _by_name(estimators), checks.key(key), split_parameters(x, "x")
+    named, key, (x, skeleton) = _by_name(estimators), checks.key_to_draw_with(key), split_parameters(x, "x")
     repeats, warmup = checks.count("repeats", repeats, least=_FEWEST_GROUPS), checks.count("warmup", warmup, least=0)
     if is_traced((x, key)):
         raise TypeError("x or key is traced, but diagnose times its work on the host. Call it outside jit and vmap.")
@@ -110,7 +110,7 @@ def diagnose(
             assert isinstance(problem, CSOProblem)
             points = -(-checks.count("outer_samples", outer_samples, least=2 * GROUPS) // groups)
             top = _top_level(inner_samples)
-            NestedSampler(problem, points, 2**top).warn_of_ignored_keys()
+            NestedSampler(problem, points, 2**top).check()
             levels, limit = read_ladder(ladder_measurer(problem, x, skeleton, ladder_key, groups, points, top)(0))
             if stratified:
                 stratified_levels = _measure_stratified(problem, x, skeleton, stratified_key, groups, points, top)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree, split
+from jaxcso._tracing.questions import lacks_derivative
 from jaxcso._tracing.traced import Traced
 from jaxcso.cso._pooling import Tally, merge
 from jaxcso.cso._problem import CSOProblem
@@ -186,12 +187,7 @@ def _require_derivative(simulate: Callable[[Tree], Tree], design: Tree) -> None:
     """Refuses an outcome that moves with the design in a way that differentiation cannot see."""
     floats, skeleton = split(design)
 
-    def outcome(floats: Tree) -> Tree:
-        return simulate(skeleton.fill(floats))
-
-    moves = Traced(outcome, floats).dependencies()
-    has_derivative = Traced(lambda tangent: jax.jvp(outcome, (floats,), (tangent,))[1], floats).dependencies()
-    if any(moved and not derived for moved, derived in zip(moves, has_derivative, strict=True)):
+    if any(lacks_derivative(lambda floats: simulate(skeleton.fill(floats)), floats)):
         raise ValueError(
             "sample_outcome returns a value that depends on the design but has no derivative in it, as a discrete "
             "outcome does, so the gradient would be wrong. Pass score_function=True."

@@ -66,10 +66,10 @@ def maml(
     step_size, queries = checks.positive("step_size", step_size), checks.count("query_samples", query_samples)
 
     def mean_loss(params: Tree, points: Tree) -> tuple[jax.Array, dict[str, Any]]:
-        count = jax.tree.leaves(points)[0].shape[0]
-        losses = batching.map_items(
-            lambda point: checks.scalar_and_extras("loss", loss(params, point), has_aux), points, count
-        )
+        def at(point: Tree) -> tuple[jax.Array, dict[str, Any]]:
+            return batching.call_in_lane(lambda: checks.scalar_and_extras("loss", loss(params, point), has_aux), params)
+
+        losses = batching.map_items(at, points, jax.tree.leaves(points)[0].shape[0])
         return jax.tree.map(lambda leaf: leaf.mean(axis=0), losses)
 
     def sample_outer(key: chex.PRNGKey) -> tuple[Tree, Tree]:

@@ -15,7 +15,7 @@ import optax
 
 from jaxcso._backend import sharding
 from jaxcso._core import trees
-from jaxcso._core.optimizers import nodes
+from jaxcso._core.optimizers import SIDESTEPPING, contains, meant_params
 from jaxcso._core.partition import Skeleton, Tree, is_traced, split
 from jaxcso.running import _signals
 from jaxcso.running._compiling import Compiler
@@ -24,8 +24,6 @@ from jaxcso.running._history import History, Spacing
 from jaxcso.running._items import Stack
 from jaxcso.running._state import Result, RunState, state_of
 from jaxcso.running._step import Chunk, doubts_of, most_cells
-
-_SCHEDULE_FREE = (optax.contrib.ScheduleFreeState,)
 
 
 class Job:
@@ -115,7 +113,7 @@ class Job:
         if "weights" in doubts and state.running_output is not None and self.history.steps == self.steps:
             doubts["weights"] |= ~diverged & ~(read(state.running_output.weight.total) > 0)
         failed = functools.reduce(operator.or_, doubts.values()) if self.is_traced else diverged | failed
-        is_last = state.running_output is None and not nodes(state.optimizer_state, _SCHEDULE_FREE)
+        is_last = state.running_output is None and not contains(state.optimizer_state, SIDESTEPPING)
         # A copy, so that the user may donate one and keep the other.
         params = (
             trees.copied(state.last_params) if is_last and not (self.is_traced or failed) else _output(state, failed)
@@ -160,9 +158,7 @@ class Job:
 @jax.jit
 def _output(state: RunState, failed: jax.Array) -> Tree:
     """The point that was asked for. While no point has had weight, it is the last one."""
-    params = state.last_params
-    for node in nodes(state.optimizer_state, _SCHEDULE_FREE)[:1]:  # it trains at one point, and its answer is another
-        params = trees.cast_like(optax.contrib.schedule_free_eval_params(node, params), params)
+    params = meant_params(state.optimizer_state, state.last_params)
     if (output := state.running_output) is not None:
         params = optax.tree.where(output.weight.total > 0, trees.cast_like(output.params, params), params)
     return jax.tree.map(lambda leaf: jnp.where(failed, jnp.nan, leaf), params)

@@ -16,7 +16,7 @@ import optax
 from jax import lax
 
 from jaxcso._core import trees
-from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains, map_nodes, nodes, take_step
+from jaxcso._core.optimizers import LINE_SEARCHES, contains, map_nodes, nodes, take_step
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator, Info, merge_extras
 
@@ -67,11 +67,6 @@ def check_can_search(estimator: Estimator, optimizer_state: Any, *, has_data: bo
             f"optimizer has a line search, which needs a deterministic objective, and {estimator!r} does not give one. "
             "Use it on jaxcso.saa(...), or with aid or itd on a problem without samplers; or pass an optimizer such "
             "as optax.adam. An Estimator of your own can declare deterministic=True."
-        )
-    if contains(optimizer_state, (ProjectState,)):
-        raise ValueError(
-            "optimizer has a line search and projects, which can stop short of the constrained minimum. Parametrise x "
-            "without the constraint, as exp does for a positive number, or pass an optimizer such as optax.adam."
         )
 
 

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxcso._backend import batching, loops, mesh, sharding
 from jaxcso._core import checks, hardware, trees
-from jaxcso._core.optimizers import LINE_SEARCHES, contains, take_step
+from jaxcso._core.optimizers import LINE_SEARCHES, contains, meant_params, take_step
 from jaxcso._core.partition import Skeleton, Tree, strongly_typed
 from jaxcso._core.protocol import Doubts, Estimate, Estimator, Info, checked_estimate, cued, halves
 from jaxcso._tracing.traced import Traced
@@ -74,6 +74,12 @@ class Loop:
         return self.make_estimator(items.item(index))
 
     def start(self, x: Tree, skeleton: Skeleton, first: Stack | None) -> RunState:
+        if first is not None and any(Traced(lambda items: self.estimator_of(items)._tabulated, first).dependencies()):
+            raise ValueError(
+                f"make_estimator gives {self.estimator.name} points from the item, and its table would share a row "
+                "between the different points of different items. Close over all the points, and pass the item's row "
+                "numbers as sample_indices=lambda key: item[...]; or use a method without a table, such as jackknife."
+            )
         states = self.estimator_of(first).init(skeleton.fill(x)), self.optimizer.init(x)
         estimator_state, optimizer_state = jax.tree.map(strongly_typed, states)
         search, output = None, OUTPUTS[self.output]
@@ -138,7 +144,8 @@ class Loop:
             optimizer_state=optimizer_state,
             diverged_at=jnp.where(fails, t, state.diverged_at),
             causes=jnp.where(fails, _as_bits(doubts), state.causes) if doubts else state.causes,
-            running_output=output and output.add(x, jnp.where(healthy, weight, 0), uniform),
+            running_output=output
+            and output.add(meant_params(state.optimizer_state, x), jnp.where(healthy, weight, 0), uniform),
             search=search,
         )
         return state, (info, square), doubts
@@ -208,7 +215,7 @@ class Loop:
         def on_floats(x: Tree, skeleton: Skeleton, estimator_state: Any) -> Tree:
             return _as_reported(evaluate(skeleton.fill(x), estimator_state))
 
-        arguments = (state.last_params, skeleton, state.estimator_state)
+        arguments = (meant_params(state.optimizer_state, state.last_params), skeleton, state.estimator_state)
         # Like the problem's functions, it need not say how its products of sharded parameters are sharded.
         if sharding.shardings_in(state.last_params):
             return mesh.with_automatic_axes(on_floats, *arguments)

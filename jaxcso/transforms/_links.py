@@ -1,19 +1,21 @@
 """Estimators inside optax chains and larger differentiable programs."""
 
 import dataclasses
-import warnings
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxcso._core import checks, trees
 from jaxcso._core.optimizers import ProjectState
-from jaxcso._core.partition import Tree, is_traced, split, split_parameters
+from jaxcso._core.partition import Skeleton, Tree, is_float, is_traced, split, split_parameters
 from jaxcso._core.protocol import Estimate, Estimator, Info, check_estimator
 from jaxcso._tracing.cpu_rewrites import call_sped_up
+from jaxcso._tracing.traced import Traced
 
 
 @jax.tree_util.register_dataclass
@@ -109,8 +111,8 @@ def _step_towards(start: jax.Array, target: jax.Array) -> jax.Array:
 def as_loss(estimator: Estimator, key: jax.Array, x: Tree, state: Any) -> tuple[jax.Array, tuple[Any, Info]]:
     """The estimated objective as a function whose gradient in x is the estimate.
 
-    This is the way into a larger differentiable program, where x may be the output of other layers. Derivatives in
-    values that the problem closes over are not those of the objective. Nor are second derivatives, which warn.
+    This is the way into a larger differentiable program, where x may be the output of other layers. The estimator gives
+    no other derivative, so a second one is refused, and so is one in a value that the problem closes over.
 
     Args:
         estimator: Any estimator.
@@ -129,22 +131,34 @@ def as_loss(estimator: Estimator, key: jax.Array, x: Tree, state: Any) -> tuple[
     """
     check_estimator("estimator", estimator)
     floats, skeleton = split_parameters(x, "x")
-    point, state = jax.lax.stop_gradient((floats, state))
-    gradient, state, info = estimator.estimate(key, skeleton.fill(point), state)
-    gradient, state, info = jax.lax.stop_gradient((skeleton.select(gradient), state, info))
-    return _first_order(trees.widen(info.value), floats, gradient), (state, info)
+    given = jax.lax.stop_gradient((floats, state))
+    estimate = Traced(lambda given: _estimate_at(estimator, key, skeleton, *given), given)
+    closed_over = [value for value in estimate.constants if is_traced(value) and is_float(value)]
+    gradient, state, info = jax.lax.stop_gradient(estimate(given, jax.lax.stop_gradient(estimate.constants)))
+    return _first_order(trees.widen(info.value), floats, gradient, closed_over), (state, info)
+
+
+def _estimate_at(estimator: Estimator, key: jax.Array, skeleton: Skeleton, x: Tree, state: Any) -> Estimate:
+    gradient, state, info = estimator.estimate(key, skeleton.fill(x), state)
+    return skeleton.select(gradient), state, info
 
 
 @jax.custom_jvp
-def _first_order(value: jax.Array, x: Tree, gradient: Tree) -> jax.Array:
+def _first_order(value: jax.Array, x: Tree, gradient: Tree, closed_over: list[jax.Array]) -> jax.Array:
     """`value`, with `gradient` as its derivative in x."""
     return value
 
 
-@_first_order.defjvp
+@functools.partial(_first_order.defjvp, symbolic_zeros=True)
 def _first_order_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
-    value, x, gradient = primals
-    return _first_order(*primals), trees.dot(_held_fixed(gradient, x), tangents[1]).astype(value.dtype)
+    value, x, gradient, _ = primals
+    if not all(isinstance(tangent, SymbolicZero) for tangent in tangents[3]):
+        raise ValueError(
+            "A derivative was taken through as_loss in a value that the problem closes over, and the estimator gives "
+            "one in x alone. Make that value a part of x, or wrap it in jax.lax.stop_gradient if none is wanted."
+        )
+    moves = jax.tree.map(lambda move: trees.zeros(move) if isinstance(move, SymbolicZero) else move, tangents[1])
+    return _first_order(*primals), trees.dot(_held_fixed(gradient, x), moves).astype(value.dtype)
 
 
 @jax.custom_jvp
@@ -154,14 +168,11 @@ def _held_fixed(gradient: Tree, x: Tree) -> Tree:
 
 
 @_held_fixed.defjvp
-def _held_fixed_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Tree, Tree]:
-    warnings.warn(
-        "A second derivative was taken through as_loss, whose gradient is an estimate held fixed, so the objective's "
-        "curvature counts as zero. Take differences of its gradient, or differentiate through jaxcso.argmin.",
-        RuntimeWarning,
-        stacklevel=2,
+def _held_fixed_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> NoReturn:
+    raise ValueError(
+        "A second derivative was taken through as_loss, whose gradient is an estimate with no derivative of its own. "
+        "Take differences of that gradient, or differentiate through jaxcso.argmin or jaxcso.saa."
     )
-    return primals[0], trees.zeros(primals[0])
 
 
 def _require_params(name: str, params: Tree) -> None:

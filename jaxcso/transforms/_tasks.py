@@ -91,7 +91,7 @@ def over_tasks(
         return LazyStack.given(batch, count) if sample_task is None else LazyStack.drawn(sample_task, drawn, count)
 
     def init(x: Tree, skeleton: Skeleton) -> Any:
-        samplers.warn_if_key_is_ignored("sample_task", sample_task)
+        samplers.require_fresh_draws("sample_task", sample_task)
         if not carry_state:
             return EmptyState()
 

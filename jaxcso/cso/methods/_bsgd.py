@@ -129,5 +129,5 @@ def _scheduled_bsgd(
         draw=sampler.draw,
         step=step,
         samples=mean_samples,
-        warn=sampler.warn_of_ignored_keys,
+        check=sampler.check,
     )

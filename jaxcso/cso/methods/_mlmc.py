@@ -129,7 +129,7 @@ def mlmc(
         draw=functools.partial(_draw_level, probabilities) if randomized else draw_every_level,
         step=weigh_one_level if randomized else add_levels,
         samples=float(costs @ probabilities if randomized else costs.sum()),
-        warn=base.warn_of_ignored_keys,
+        check=base.check,
         differences=True,
     )
 

@@ -58,8 +58,8 @@ def saa(
     """
     sampler = NestedSampler.checked(problem, outer_samples, inner_samples)
     chunk_size = checks.optional_count("chunk_size", chunk_size)
-    draws = mesh.with_automatic_axes(sampler.draw_to_keep, checks.key(key))
-    sampler.warn_of_ignored_keys()
+    draws = mesh.with_automatic_axes(sampler.draw_to_keep, checks.key_to_draw_with(key))
+    sampler.check()
 
     def sample_average(draws: Draws, x: Tree, skeleton: Skeleton) -> jax.Array:
         """mean_i f_{xi_i}(mean_j g_{eta_ij}(x, xi_i))."""
