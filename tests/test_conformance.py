@@ -3,6 +3,7 @@
 The problems are badly conditioned and in odd units, and answers are compared in natural ones.
 """
 
+import contextlib
 import dataclasses
 import inspect
 import types
@@ -260,13 +261,30 @@ FROZEN = {
 
 @pytest.mark.parametrize("sampler", FROZEN)
 @pytest.mark.parametrize("name", NESTED)
-def test_a_sampler_that_ignores_its_key_is_named_unless_marked_or_unused(name, sampler, recwarn):
+def test_a_sampler_that_ignores_its_key_is_refused_unless_marked_or_unused(name, sampler):
     def start(function):
         estimator = on_waves(name, dataclasses.replace(waves("mean")[1], **{sampler: function}))
         jax.eval_shape(lambda: settled(estimator, 0.6)) if name == "saa" else estimator.init(0.6)
 
     start(jaxcso.deterministic(FROZEN[sampler]))
-    assert not recwarn.list
-    start(FROZEN[sampler])
     unused = sampler == "sample_outer" and name in ("sox", "msvr")
-    assert {str(warning.message).split()[0] for warning in recwarn} == (set() if unused else {sampler})
+    with contextlib.nullcontext() if unused else pytest.raises(ValueError, match=f"^{sampler} .*same draw"):
+        start(FROZEN[sampler])
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_an_inner_value_that_jumps_with_x_is_refused_unless_it_is_only_reported(name):
+    def start(outer):
+        problem = jaxcso.CSOProblem(
+            jax.random.normal,
+            lambda key, xi: key,
+            lambda x, xi, key: {"smooth": x * xi, "hit": jax.random.bernoulli(key, jax.nn.sigmoid(x))},
+            outer,
+            has_aux=True,
+        )
+        estimator = on_waves(name, problem)
+        jax.eval_shape(lambda: settled(estimator, 0.6)) if name == "saa" else estimator.init(0.6)
+
+    start(lambda x, xi, mean: (mean["smooth"] ** 2, {"hits": mean["hit"]}))
+    with pytest.raises(ValueError, match=r"inner's result\['hit'\] depends on x but has no derivative"):
+        start(lambda x, xi, mean: (mean["smooth"] * mean["hit"], {}))

@@ -76,8 +76,8 @@ def test_traced_data_is_not_taken_for_a_changing_constant():
     jax.make_jaxpr(lambda data: require_fresh_draws("sample", lambda key: random.choice(key, 2 * data)))(DATA)
 
 
-def test_rows_that_ignore_their_key_are_warned_of():
-    with pytest.raises(ValueError, match="sample_indices .* key"):
+def test_rows_that_ignore_their_key_are_refused():
+    with pytest.raises(ValueError, match=r"sample_indices .* key"):
         jaxcso.sox(
             lower_bound(),
             np.ones(3),
@@ -92,6 +92,5 @@ def test_a_mark_is_seen_through_a_builder_and_covers_one_sampler():
     problem = jaxcso.problems.instrumental_variables(
         jnp.multiply, jaxcso.deterministic(lambda key: (1.0, 2.0)), lambda key, instrument: instrument
     )
-    with pytest.raises(ValueError, match="sample_inner ") as seen:
+    with pytest.raises(ValueError, match=r"^sample_inner "):
         jaxcso.bsgd(problem, inner_samples=2).init(0.6)
-    assert len(seen) == 1

@@ -157,7 +157,7 @@ def test_a_carried_schedule_counts_its_draws():
 def test_sampled_tasks_cannot_carry_a_state_or_ignore_their_key():
     with pytest.raises(ValueError, match=r"carry_state is True, and sample_task.*Pass the tasks as batch"):
         jaxcso.over_tasks(fold, jax.random.normal, tasks=2, carry_state=True)
-    with pytest.warns(RuntimeWarning, match="sample_task.*same draw"):
+    with pytest.raises(ValueError, match=r"sample_task.*same draw"):
         jaxcso.over_tasks(maml, lambda key: np.random.default_rng(0).normal(), tasks=2).init(0.0)
 
 

@@ -59,8 +59,8 @@ SQUARE = jaxcso.Estimator(lambda x: (), lambda key, x, state: (2 * x, state, jax
 
 
 @pytest.mark.parametrize("second", [jax.hessian, lambda f: jax.grad(jax.grad(f)), lambda f: jax.hessian(jax.jit(f))])
-def test_a_second_derivative_through_as_loss_warns(second):
-    with pytest.warns(RuntimeWarning, match="second derivative.*as_loss"):
+def test_a_second_derivative_through_as_loss_is_refused(second):
+    with pytest.raises(ValueError, match=r"second derivative.*as_loss"):
         second(lambda x: jaxcso.as_loss(SQUARE, KEY, x, ())[0])(1.0)
 
 
@@ -69,3 +69,39 @@ def test_a_second_derivative_that_does_not_pass_through_x_is_right_and_quiet():
         return jax.grad(lambda x: weight**2 * jaxcso.as_loss(SQUARE, KEY, x, ())[0])(3.0)
 
     assert jax.grad(slope)(1.0) == 12
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_a_derivative_through_as_loss_in_a_closed_over_value_is_refused_unless_stopped(transform):
+    def loss(x, target, hold=lambda target: target):
+        target = hold(target)
+        towards = jaxcso.Estimator(lambda x: (), lambda key, x, state: (x - target, state, jaxcso.Info(x, 1)))
+        return jaxcso.as_loss(towards, KEY, x, ())[0]
+
+    assert jax.grad(transform(loss))(3.0, 1.0) == 2
+    assert jax.grad(transform(lambda x, target: loss(x, target, jax.lax.stop_gradient)), (0, 1))(3.0, 1.0) == (2, 0)
+    with pytest.raises(ValueError, match=r"a value that the problem closes over.*part of x"):
+        jax.grad(transform(loss), 1)(3.0, 1.0)
+
+
+CLIP, SGD = jaxcso.project(lambda x: jax.tree.map(lambda leaf: jnp.clip(leaf, 1, 2), x)), optax.sgd(0.4)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(CLIP, SGD),
+        optax.chain(optax.chain(SGD, CLIP), optax.scale(2.0)),
+        optax.apply_if_finite(optax.chain(CLIP, SGD), 3),
+        optax.partition({"all": optax.chain(CLIP, SGD)}, "all"),
+    ],
+)
+def test_a_projection_that_is_not_last_is_refused(optimizer):
+    with pytest.raises(ValueError, match="project is not the last link"):
+        jaxcso.run(SQUARE, optimizer, 2.0, key=KEY, steps=1)
+
+
+def test_a_projection_may_be_last_for_its_own_leaves_or_before_another():
+    pair = jaxcso.Estimator(lambda x: (), lambda key, x, state: (x, state, jaxcso.Info(0.0, 1)))
+    optimizer = optax.chain(optax.masked(optax.chain(SGD, CLIP, CLIP), (True, False)), optax.masked(SGD, (False, True)))
+    assert_close(jaxcso.run(pair, optimizer, (2.0, 2.0), key=KEY, steps=2).params, (1, 0.72))

@@ -14,6 +14,8 @@ from hypothesis import strategies
 
 import jaxcso
 from jaxcso._backend.reversing import _binomial_schedule
+from jaxcso._tracing.questions import allows_mixed_mode
+from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel import _unrolling
 from tests.support import KEY, assert_close, descent, estimate, quadratic, settled, temporary_bytes
 
@@ -147,8 +149,39 @@ straight_through = jax.custom_jvp(jnp.sin)
 straight_through.defjvp(lambda primals, tangents: (jnp.sin(primals[0]), tangents[0]))
 
 
+terse_rule = jax.custom_jvp(jnp.sin)
+terse_rule.defjvps(lambda tangent, result, value: tangent)
+leaky = jax.custom_jvp(jax.nn.relu)
+leaky.defjvps(lambda tangent, result, value: tangent / 2)
+OWN_RULES = {
+    "custom_vjp": halved_backward,
+    "custom_jvp": straight_through,
+    "defjvps on a function of jax's": terse_rule,
+    "defjvps on relu": leaky,
+    "custom_root": lambda y: jax.lax.custom_root(lambda z: z**3 - y**3 + z - y, y, lambda _, z: z, lambda _, b: b),
+    "custom_linear_solve": lambda y: jax.lax.custom_linear_solve(
+        lambda z: (2 + y**2) * z, y, lambda _, b: b / 2, lambda _, b: b / 3
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OWN_RULES)
+def test_mixed_mode_takes_no_rule_of_the_users(name):
+    assert not allows_mixed_mode(Traced(OWN_RULES[name], jnp.ones(3)))
+
+
+def test_mixed_mode_takes_the_stock_layers_and_no_primitive_that_it_does_not_know():
+    def layers(y):
+        y = jax.nn.softmax(jax.nn.gelu(jax.checkpoint(jax.nn.relu)(y)) * jax.random.bernoulli(KEY, 0.5, y.shape))
+        return optax.safe_softmax_cross_entropy(jax.nn.softplus(jax.nn.standardize(y)), y)
+
+    unknown = jax.extend.core.Primitive("unknown")
+    unknown.def_abstract_eval(lambda value: value)
+    assert [allows_mixed_mode(Traced(function, jnp.ones(3))) for function in (layers, unknown.bind)] == [True, False]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("rule", [halved_backward, straight_through], ids=["custom_vjp", "custom_jvp"])
+@pytest.mark.parametrize("rule", OWN_RULES.values(), ids=OWN_RULES)
 def test_a_model_with_its_own_derivative_rule_keeps_its_gradient(rule, always_mixed, float64):
     def loss(x, y, batch):
         return inner_loss(x, y + rule(y[::-1]), batch)

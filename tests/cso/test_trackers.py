@@ -103,3 +103,20 @@ def test_sox_finds_the_minimiser_with_one_inner_draw():
     estimator = jaxcso.sox(lower_bound(), POINTS, inner_samples=1, outer_samples=5, rate=0.05)
     run = jax.vmap(lambda key: jaxcso.run(estimator, optax.sgd(0.01), 0.0, key=key, steps=1500).params)
     assert_mean(run(jax.random.split(KEY, 32)), 1.0, resolves=0.15)  # BSGD would stop at 0.2
+
+
+@pytest.mark.parametrize("method", [jaxcso.sox, jaxcso.msvr])
+def test_a_loader_may_choose_the_rows_but_not_bring_the_points(method):
+    problem = jaxcso.CSOProblem(
+        None, jaxcso.deterministic(lambda key, xi: xi), lambda x, xi, eta: x * eta, lambda x, xi, u: (u - xi) ** 2
+    )
+    sizes, rows = {"inner_samples": 1, "outer_samples": 2, "rate": 0.9}, np.arange(400).reshape(200, 2) % 4
+
+    def fit(make_estimator):
+        return jaxcso.run(make_estimator, optax.sgd(0.05), 0.0, key=KEY, data=rows).params
+
+    assert_close(
+        fit(lambda item: method(problem, jnp.arange(4.0) / 2, sample_indices=lambda key: item, **sizes)), 1, 1e-3
+    )
+    with pytest.raises(ValueError, match=r"points from the item.*sample_indices"):
+        fit(lambda item: method(problem, item / 2, **sizes))

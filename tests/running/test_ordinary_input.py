@@ -74,6 +74,30 @@ def test_a_schedule_free_optimizer_gives_the_point_that_it_means():
     assert np.abs(meant - result.last_params).min() > 0.01
 
 
+@pytest.mark.parametrize("steps", [4, 5])
+def test_sam_gives_its_last_point_before_a_step_uphill(steps):
+    result = run(optimizer=OPTIMIZERS["sam"], steps=steps, evaluate=lambda x, state: x)
+    assert_close((result.params, result.history["evaluate"][-1]), (by_hand("sam", 4),) * 2)
+    assert_close(result.last_params, by_hand("sam", steps))
+
+
+def test_a_schedule_free_optimizer_may_have_only_some_leaves():
+    pair = jaxcso.Estimator(lambda x: (), lambda key, x, state: (optax.tree.add(x, x), state, jaxcso.Info(0.0, 1)))
+    optimizer = optax.partition({0: OPTIMIZERS["schedule-free"], 1: SGD}, (0, 1))
+    assert_close(
+        run(pair, optimizer, (X0, X0)).params, (run(optimizer=OPTIMIZERS["schedule-free"]).params, run().params)
+    )
+
+
+def test_a_python_int_in_x0_is_refused_and_an_array_of_integers_passes_through():
+    estimator = jaxcso.Estimator(
+        lambda x: (), lambda key, x, state: ({**x, "w": 2 * x["w"]}, state, jaxcso.Info(0.0, 1))
+    )
+    with pytest.raises(TypeError, match=r"x0 has the Python int 0 at \['b'\].*Write 0\.0"):
+        run(estimator, x0={"w": X0, "b": 0})
+    assert run(estimator, x0={"w": X0, "b": jnp.int32(7)}).params["b"] == 7
+
+
 def injected(rate):
     return optax.inject_hyperparams(optax.sgd)(rate)
 

@@ -1,6 +1,7 @@
 """The sample average approximation."""
 
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
@@ -60,9 +61,17 @@ def saa(
     chunk_size = checks.optional_count("chunk_size", chunk_size)
     draws = mesh.with_automatic_axes(sampler.draw_to_keep, checks.key_to_draw_with(key))
     sampler.check()
+    checked: set[Any] = set()  # the kinds of x
 
     def sample_average(draws: Draws, x: Tree, skeleton: Skeleton) -> jax.Array:
         """mean_i f_{xi_i}(mean_j g_{eta_ij}(x, xi_i))."""
         return mean_value(CSOOracle(problem, chunk_size, skeleton), plug_in, x, sampler.batch(draws))
 
-    return lambda x: mesh.with_automatic_axes(sample_average, draws, *split_parameters(x, "x"), like=x)
+    def objective(x: Tree) -> jax.Array:
+        floats, skeleton = split_parameters(x, "x")
+        if skeleton.structure not in checked:
+            sampler.check(x)
+            checked.add(skeleton.structure)
+        return mesh.with_automatic_axes(sample_average, draws, floats, skeleton, like=x)
+
+    return objective
