@@ -129,7 +129,8 @@ def test_the_gradient_is_that_of_a_plain_loop(case, float64):
     assert_close(found, by_plain_loop(draws, case["pool"], case["method"] == "jackknife"), 1e-9)
 
 
-ELSEWHERE = {
+ESTIMATORS = {
+    "bsgd": lambda rule: jaxcso.bsgd(nested(rule, rule, "mean"), inner_samples=2, outer_samples=3),
     "sox": lambda rule: jaxcso.sox(
         nested(rule, rule, "mean"), jnp.arange(3.0), inner_samples=2, outer_samples=2, rate=0.5
     ),
@@ -148,10 +149,11 @@ ELSEWHERE = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ELSEWHERE)
+@pytest.mark.parametrize(
+    "name", ["bsgd", *(pytest.param(name, marks=pytest.mark.slow) for name in list(ESTIMATORS)[1:])]
+)
 def test_a_shared_result_of_a_reverse_rule_counts_once(name):
-    assert_close(*(estimate(ELSEWHERE[name](rule), X)[0] for rule in (reverse_rule, two_results)))
+    assert_close(*(estimate(ESTIMATORS[name](rule), X)[0] for rule in (reverse_rule, two_results)))
 
 
 @pytest.mark.slow
