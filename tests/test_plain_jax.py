@@ -86,7 +86,9 @@ def test_attribution_agrees():
 def test_distillation_agrees():
     page = names_after(section("Attribution")[1][0], *section("Distillation")[1][:2])
     # The keys that the run gave to sample_init.
-    keys = jax.vmap(lambda step: page["estimator"].draw(jax.random.fold_in(page["key"], step))[1])(jnp.arange(100))
+    keys = jax.vmap(lambda step: page["estimator"].draw(jax.random.fold_in(page["key"], step)).draws[1])(
+        jnp.arange(100)
+    )
     given = [page[name] for name in ("loss", "small_loss", "draw_network", "sgd", "adam", "train", "first")]
     for ours, plain, first in zip(page["small"], plain_distillation(*given, keys), page["first"], strict=True):
         assert np.abs(plain - first).max() > 0.1

@@ -70,7 +70,8 @@ def repeat(
     estimator: Estimator, x: Tree, skeleton: Skeleton, key: jax.Array, groups: int, steps: int, warmup: int
 ) -> Repeats:
     """Each group starts from `init`. A stateful estimator first makes `warmup` steps that do not count."""
-    warmup, start = warmup if estimator.stateful else 0, estimator.init(skeleton.fill(x))
+    with hardware.full_precision():
+        warmup, start = warmup if estimator.stateful else 0, estimator.init(skeleton.fill(x))
 
     def stretch(arguments: tuple[Tree, Skeleton, jax.Array, Any, jax.Array]) -> tuple[Any, Summary]:
         x, skeleton, key, state, (group, first, stop) = arguments

@@ -52,7 +52,7 @@ def test_refuses_a_level_out_of_range(level):
         portfolio(level=level)
 
 
-@pytest.mark.parametrize("x", [WEIGHTS, (WEIGHTS, 0), (WEIGHTS, WEIGHTS)])
+@pytest.mark.parametrize("x", [WEIGHTS, (WEIGHTS, jnp.int32(0)), (WEIGHTS, WEIGHTS)])
 def test_refuses_parameters_without_a_float_threshold(trace, x):
     with pytest.raises(TypeError, match=r"\(params, threshold\)"):
         trace(jaxcso.bsgd(portfolio(level=LEVEL), inner_samples=2), x)

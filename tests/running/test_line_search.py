@@ -146,5 +146,5 @@ def test_a_search_goes_on_from_a_result_or_a_save(tmp_path):
 def test_refusals():
     with pytest.raises(ValueError, match=r"line search.*deterministic=True"):
         jaxcso.run(dataclasses.replace(exact(jnp.cos), deterministic=False), LBFGS, 1.0, key=KEY, steps=1)
-    with pytest.raises(ValueError, match=r"line search and projects.*Parametrise"):
+    with pytest.raises(ValueError, match=r"projects after L-BFGS or a line search.*Parametrise"):
         jaxcso.run(exact(jnp.cos), optax.chain(LBFGS, jaxcso.project(jnp.abs)), 1.0, key=KEY, steps=1)
