@@ -56,7 +56,6 @@ OTHERS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SPLIT | OTHERS)
-@pytest.mark.filterwarnings("ignore:The inner residual")  # two steps solve nothing
 def test_run_gives_the_single_device_result_when_counts_do_not_divide(name):
     estimator = (SPLIT | OTHERS)[name](7)
     alone, split = (jaxcso.run(estimator, optax.sgd(0.1), X, key=KEY, steps=3, mesh=mesh) for mesh in (None, EXPLICIT))

@@ -88,7 +88,7 @@ def test_run_keeps_everything_sharded_in_a_quarter_of_the_memory(method, axes, m
         )
     assert_close(split, alone, 1e-3)
     assert_sharded(split, copies=7)
-    assert used[1] < 0.3 * used[0]
+    assert used[-1] < 0.3 * used[0]
 
 
 @pytest.mark.slow

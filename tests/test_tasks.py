@@ -132,7 +132,11 @@ def tally(task, **options):
 def test_carried_states_are_saved(tmp_path):
     estimator, optimizer = jaxcso.over_tasks(tally, batch=TARGETS[:4], carry_state=True), optax.sgd(0.1)
     jaxcso.run(estimator, optimizer, 1.0, key=KEY, steps=3, checkpoint=tmp_path)
-    result = jaxcso.run(estimator, optimizer, 0.0, key=KEY, steps=4, checkpoint=tmp_path)
+    rows = []
+    result = jaxcso.run(
+        estimator, optimizer, 1.0, key=KEY, steps=4, checkpoint=tmp_path, callback=lambda *row: rows.append(row)
+    )
+    assert len(rows) == 1
     assert_close((result.params, result.estimator_state), (0.9**4, 4 * TARGETS[:4]))
 
 

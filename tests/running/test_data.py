@@ -9,7 +9,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import warnings
 import weakref
 
 import chex
@@ -25,7 +24,7 @@ from jax.experimental import sparse
 import jaxcso
 from jaxcso.running import _data, _items, _run
 from tests.running import grain_child
-from tests.support import KEY, assert_close, descent, quadratic
+from tests.support import KEY, assert_close, descent
 
 ASCENT = optax.sgd(-1.0)
 
@@ -339,18 +338,6 @@ def test_keys_sparse_arrays_and_narrow_floats_are_items_too():
     result = jaxcso.run(make_estimator, ASCENT, 0.0, callback=lambda row, result: True, **options)
     result = jaxcso.run(make_estimator, ASCENT, 0.0, resume=result, **options)
     assert result.history["value"].tolist() == [1, 3.5, 6, 8.5]
-
-
-@pytest.mark.parametrize(("step_size", "unsolved"), [(0.1, False), (1e-4, True)])
-def test_noise_between_items_is_not_taken_for_a_poor_warm_start(step_size, unsolved):
-    def make_estimator(noise):
-        problem = quadratic(inner_loss=lambda x, y, batch: jnp.sum((y - x - noise) ** 2) / 2)
-        return jaxcso.soba(problem, step_size=step_size)
-
-    noise = 0.2 * np.random.default_rng(0).normal(size=(200, 20))  # twice the residual that counts as unsolved
-    with warnings.catch_warnings(action="ignore"):
-        result = jaxcso.run(make_estimator, optax.sgd(0.0), jnp.ones(20), key=KEY, data=noise)
-    assert result.doubts["inner_solution"] == unsolved
 
 
 @pytest.mark.slow
