@@ -139,6 +139,8 @@ class ProximalDescent:
             return loop[0] + 1, iterate, jnp.where(loop[0] == 0, iterate.residual, loop[2])
 
         first = self.begin(y0)
+        if self.solver.step_size is None:
+            first = self._method(0).keeping_slopes(first)
         iterate = jax.lax.while_loop(unfinished, step, (jnp.int32(0), first, first.residual))[1]
         residual = self._residual(iterate, 0)
         # The loop's own residual decides, unless it is far too small to be anything but rounding.
@@ -153,6 +155,9 @@ class ProximalDescent:
         return Iterate.starting_at(y0, step_size)
 
     def step(self, iterate: Iterate, index: jax.Array) -> Iterate:
+        return self._method(index).step(iterate)
+
+    def _method(self, index: jax.Array | int) -> Accelerated:
         return Accelerated(
             self.inner.objective(self.batches.take(index)),
             self.inner.proximal_step,
@@ -161,7 +166,7 @@ class ProximalDescent:
             backtracks=self.solver.step_size is None,
             grows=not self.steady,
             differentiate=self.differentiate,
-        ).step(iterate)
+        )
 
     def finish(self, iterate: Iterate) -> Solution:
         return Solution(iterate.y, self._residual(iterate, self.batches.count - 1), self.inner)
