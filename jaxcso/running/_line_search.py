@@ -18,7 +18,7 @@ from jax import lax
 from jaxcso._core import trees
 from jaxcso._core.optimizers import LINE_SEARCHES, contains, map_nodes, nodes, take_step
 from jaxcso._core.partition import Tree
-from jaxcso._core.protocol import Estimate, Estimator, Info, merge_extras
+from jaxcso._core.protocol import Doubts, Estimate, Estimator, Info, merge_extras
 
 # In units of the last place of the value.
 _ROUNDING = 8  # a smaller change is no evidence of progress
@@ -47,13 +47,14 @@ class Search:
     first_value: jax.Array  # NaN before the first step
     unit: jax.Array  # what the optimizer's values and gradients are divided by; 0 before the first step
     stuck: jax.Array  # whether it has settled short of a minimum
+    obstacles: Doubts | None  # of the trials that have failed since the last progress
 
     @classmethod
     def start(cls, x: Tree, info_shapes: Info) -> "Search":
         # A stall clears the optimizer's memory, and the first step has none to clear.
         info, no = trees.zeros(info_shapes), jnp.array(False)
         unknown, unit = jnp.full_like(info.value, jnp.nan), jnp.zeros_like(info.value)
-        return cls(x, trees.zeros(x), info, ~no, jnp.int32(1), no, unknown, unit, no)
+        return cls(x, trees.zeros(x), info, ~no, jnp.int32(1), no, unknown, unit, no, info.doubts)
 
 
 def check_can_search(estimator: Estimator, optimizer_state: Any, *, has_data: bool) -> None:
@@ -157,14 +158,21 @@ def search_step(
     )
     outdated = ~progress & ~settled & sound & stateful
     stalls = jnp.where(settled | ~sound, search.stalls, stalls)
-    search = Search(reached[0], reached[1], reached[2], outdated, stalls, settled, first_value, unit, stuck)
+    obstacles = jax.tree.map(
+        lambda old, new: jnp.where(progress, jnp.zeros_like(old), jnp.where(searching, jnp.maximum(old, new), old)),
+        search.obstacles,
+        trial_info.doubts,
+    )
+    search = Search(reached[0], reached[1], reached[2], outdated, stalls, settled, first_value, unit, stuck, obstacles)
     moved, optimizer_state = optax.tree.where(progress, (moved, new_optimizer_state), (x, kept))
     moved = jax.tree.map(lambda leaf: jnp.where(sound, leaf, jnp.nan), moved)  # which `run` reports as a divergence
 
     further = jnp.where(searching, found.info.num_linesearch_steps - 1, 0)
     estimates = (again.astype(int) + (tried | looked).astype(int) + further).astype(float)
     extras = merge_extras({"estimates": estimates}, _as_dict(info.extras))
-    info = dataclasses.replace(info, samples=estimates * jnp.asarray(info.samples, float), extras=extras)
+    # A failed trial only shortens the step. But a search that such trials have brought to a stop has found no minimum.
+    doubts = jax.tree.map(lambda own, met: jnp.where(settled, jnp.maximum(own, met), own), info.doubts, obstacles)
+    info = dataclasses.replace(info, samples=estimates * jnp.asarray(info.samples, float), doubts=doubts, extras=extras)
     return (gradient, state, info), moved, optimizer_state, search
 
 

@@ -23,7 +23,7 @@ _ORBAX_NOTE = "commit_success.txt"  # holds only the path it was written to
 
 _RENAMED_SINCE_1 = {"params": "last_params", "output": "running_output", "samples": "drawn"}
 _NEW_SINCE_1 = re.compile(
-    r"causes|search\.(first_value|unit|stuck|info\.(doubts|error))|history\['(gradient_norm|error)'"
+    r"causes|search\.(first_value|unit|stuck|obstacles|info\.(doubts|error))|history\['(gradient_norm|error)'"
 )
 _FILLED_WITH = {"search.first_value": np.nan, "search.unit": 1}
 # Format 1 left these settings out at these values. A wrapping estimator puts a prefix before them.

@@ -111,6 +111,21 @@ def test_a_search_whose_values_and_gradients_disagree_fails(unit):
 
 
 @pytest.mark.slow
+def test_a_failed_trial_shortens_the_step_and_fails_the_run_only_if_it_bars_the_way():
+    def solve(wall):
+        def estimate(key, x, state):
+            value, gradient = jax.value_and_grad(lambda x: 100 + jnp.logaddexp(x - 3, 3 - x))(x)
+            info = jaxcso.Info(value, 1, doubts={"beyond": x > wall})
+            return jnp.where(x > wall, jnp.nan, gradient), state, info
+
+        return jaxcso.run(jaxcso.Estimator(lambda x: (), estimate, deterministic=True), LBFGS, 0.0, key=KEY, steps=60)
+
+    swept = jax.vmap(solve)(jnp.array([3.2, 2.5]))
+    assert swept.doubts["beyond"].tolist() == [False, True]
+    assert_close(swept.params, np.array([3, np.nan]), 1e-2)
+
+
+@pytest.mark.slow
 def test_a_search_after_momentum_forgets_it_when_it_points_uphill():
     optimizer = optax.chain(optax.sgd(1.0, momentum=0.9), optax.scale_by_backtracking_linesearch(15))
     estimator = exact(lambda x: jnp.sum((x / CURVATURE - 1) ** 2 + 0.1 * (x / CURVATURE - 1) ** 4))
