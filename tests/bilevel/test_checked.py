@@ -84,6 +84,7 @@ def test_sparse_regression_on_raw_data(name, xs, l1_ratio, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # older releases of scikit-learn have nothing else
 def test_logistic_regression_on_raw_data(dtype):
     train, validation = raw("cancer")
     xs = np.array([-4.0, 0.0, 2.0, 4.0])

@@ -114,7 +114,7 @@ def outcome(kind, size, dtype, seed, accuracy=None):
 @pytest.mark.parametrize("dtype", ACCURACY)
 @pytest.mark.parametrize(("size", "draws"), [(12, 100), (260, 12)], ids=["dense", "matrix-free"])
 @pytest.mark.parametrize("kind", PROXES)
-def test_right_or_failed_with_no_false_alarm_and_a_true_error(kind, size, draws, dtype):
+def test_right_or_failed_with_no_false_alarm_and_a_true_error(kind, size, draws, dtype, optimised):
     with jax.enable_x64(dtype == "float64"):
         outcomes = [outcome(kind, size, dtype, seed) for seed in range(draws)]
     for each in outcomes:
@@ -127,7 +127,7 @@ def test_right_or_failed_with_no_false_alarm_and_a_true_error(kind, size, draws,
 
 
 @pytest.mark.slow
-def test_an_error_above_rounding_is_reported_to_a_factor_of_ten(float64):
+def test_an_error_above_rounding_is_reported_to_a_factor_of_ten(float64, optimised):
     """A loose accuracy lets conjugate gradients stop early."""
     outcomes = [outcome("smooth", 260, "float64", seed, accuracy=0.03) for seed in range(12)]
     assert not any(each.causes for each in outcomes)
