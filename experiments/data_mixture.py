@@ -124,7 +124,6 @@ def model(width: int, blocks: int) -> tuple[Callable[..., Any], Callable[..., ja
 
 def adamw(rate: float, steps: int) -> optax.GradientTransformation:
     share = optax.warmup_cosine_decay_schedule(0.0, 1.0, steps // 10, steps)
-    # eps_root keeps the update's derivative finite.
     return optax.adamw(lambda count: rate * share(count), b2=0.99, eps_root=1e-16, weight_decay=0.1)
 
 

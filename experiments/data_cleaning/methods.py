@@ -13,7 +13,7 @@ import jaxcso
 PROBING = {"pzobo": "PZOBO-S", "pzobo-cv": "PZOBO-S, control variate"}  # only for an x with few entries
 METHODS = {"saba": "SABA", "soba": "SOBA", "amigo": "AmIGO", "stocbio": "stocBiO", "untuned": "no tuning"} | PROBING
 BATCH_SIZE = 50
-DIRECTIONS = 4
+DIRECTIONS, SMOOTHING = 4, 0.01
 LOOP_STEPS = 10  # of the inner loop and of the linear solver, where a method has them
 
 
@@ -54,7 +54,14 @@ def make_estimator(
         case "stocbio":
             return jaxcso.stocbio(problem, inner, steps=LOOP_STEPS, step_size=step_size)
         case "pzobo":
-            return jaxcso.pzobo(problem, inner, directions=DIRECTIONS)
+            return jaxcso.pzobo(problem, inner, directions=DIRECTIONS, smoothing=SMOOTHING)
         case "pzobo-cv":
-            return jaxcso.pzobo(problem, inner, directions=DIRECTIONS, distribution="orthogonal", control_variate=True)
+            return jaxcso.pzobo(
+                problem,
+                inner,
+                directions=DIRECTIONS,
+                smoothing=SMOOTHING,
+                distribution="orthogonal",
+                control_variate=True,
+            )
     return jaxcso.direct(problem, inner)  # zero here: the model trains, and x stays

@@ -83,6 +83,19 @@ MESSAGES: dict[str, str] = {
         "The finite differences leave an error above accuracy: inner_loss bends too sharply for their step, or has a "
         'large term in x alone. Pass hessian="exact", or use float64.'
     ),
+    "steep_unroll": (
+        "The derivative through the inner steps is too large to compute. Training is chaotic, or x moves a gradient "
+        "that is exactly zero, where an optimizer such as Adam jumps. Lower the inner rate, raise the optimizer's eps, "
+        "or start from another x."
+    ),
+    "lost_difference": (
+        "The differences along the directions are lost in rounding, although a far longer step shows a slope. Remove "
+        "any large constant from outer_loss or y, raise smoothing, or use float64."
+    ),
+    "batches_ended": (
+        "An Indexed sampler read past the end of an array, where JAX repeats the last entry. step counts all the "
+        "batches of a sequence, through every outer step that it lasts for. Index by step % length."
+    ),
     "linear_system": (
         "The iteration for Hv = f_y blew up. Lower step_size to below 2 over the inner Hessian's largest eigenvalue. "
         "If the inner problem is not convex, add a penalty to it."

@@ -46,13 +46,40 @@ def map_nodes(function: Callable[..., Any], kinds: tuple[type, ...], state: Any,
 
 def meant_params(state: Any, params: Tree) -> Tree:
     """The optimizer's answer. A schedule-free one trains at another point, and SAM's every other step goes uphill."""
+    return _other_point(state, params, _without_interpolation)
 
+
+def paused(state: Any, params: Tree) -> tuple[Tree, Any]:
+    """The optimizer's answer, and a state from which `unpaused` recovers the point that it trains at."""
+    return meant_params(state, params), _with_cached(state, params)
+
+
+def unpaused(state: Any, answer: Tree) -> tuple[Tree, Any]:
+    return _other_point(state, answer, lambda b1, z, x: trees.add_scaled(x, 1 - b1, z - x)), _with_cached(state, answer)
+
+
+def _with_cached(state: Any, params: Tree) -> Any:
+    """While SAM is uphill its cache holds the answer. So the two points can change places."""
+
+    def swap(node: Any) -> Any:
+        def leaf(kept: Any, new: Any) -> Any:
+            return kept if isinstance(kept, optax.MaskedNode) else jnp.where(node.steps_since_sync != 0, new, kept)
+
+        if not isinstance(node, optax.contrib.SAMState) or node.cache is None:
+            return node
+        cache = jax.tree.map(leaf, node.cache, params, is_leaf=lambda part: isinstance(part, optax.MaskedNode))
+        return node._replace(cache=cache)
+
+    return map_nodes(swap, SIDESTEPPING, state)
+
+
+def _other_point(state: Any, params: Tree, schedule_free: Callable[..., jax.Array]) -> Tree:
     def is_masked(node: Any) -> bool:
         return isinstance(node, optax.MaskedNode)
 
     for node in nodes(state, SIDESTEPPING):
         if isinstance(node, optax.contrib.ScheduleFreeState):
-            own, answer = node.z, functools.partial(_without_interpolation, node.b1)
+            own, answer = node.z, functools.partial(schedule_free, node.b1)
         else:
             own, answer = node.cache, functools.partial(jnp.where, node.steps_since_sync != 0)
         if own is not None:

@@ -21,7 +21,7 @@ from jaxcso._core.partition import Tree
 from jaxcso._tracing import threefry
 from jaxcso._tracing.traced import Traced, unfused
 
-_BODIES = {"jit": "jaxpr", "scan": "jaxpr", "remat2": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+BODIES = {"jit": "jaxpr", "scan": "jaxpr", "remat2": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _FEWEST_TO_FLATTEN = 512
 _MOST_TERMS, _MOST_MULTIPLICATIONS = 32, 256  # XLA splits a longer sum into several kernels
 _WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
@@ -92,8 +92,8 @@ def _rewrite(jaxpr: Any, done: dict[int, Any]) -> Any:
 
 def _rewrite_equation(equation: Any, done: dict[int, Any]) -> Any:
     name, params = equation.primitive.name, equation.params
-    if name in _BODIES and _BODIES[name] in params:
-        return equation.replace(params={**params, _BODIES[name]: _rewrite(params[_BODIES[name]], done)})
+    if name in BODIES and BODIES[name] in params:
+        return equation.replace(params={**params, BODIES[name]: _rewrite(params[BODIES[name]], done)})
     if not _is_known(equation):
         return equation
     if name == "erf_inv" and equation.invars[0].aval.size >= _FEWEST_TO_FLATTEN:

@@ -13,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxcso._core.partition import Tree, is_array, is_key, is_traced
-from jaxcso._tracing.traced import Operation, Traced, equations_in
+from jaxcso._tracing.traced import Traced, equations_in
 
 # Mixed mode takes jax's own primitives, but for those that carry a rule or a function of the user's.
 _PRIMITIVES = {
@@ -34,8 +34,7 @@ _TRUE_DERIVATIVES = (
     os.path.dirname(optax.__file__) + os.sep,
 )
 _GROWING = ("mul", "integer_pow", "pow", "square", "shift_left")
-# An index that has passed through one of these may have been brought back into range.
-_MAY_BOUND = ("rem", "div", "sub", "min", "clamp", "and", "random_fold_in", "while", "scan", "cond")
+_INDEXING = ("dynamic_slice", "gather")
 
 
 def allows_mixed_mode(objective: Traced) -> bool:
@@ -87,24 +86,19 @@ def multiplies_integers(function: Traced) -> bool:
     )
 
 
-def indexes_past(function: Traced, count: int) -> bool:
-    """Whether an argument of `count` would index an array past its end."""
-    operations = function.operations(_MAY_BOUND)
-    return any(slices <= count for operation in operations for slices in _slices_to_choose(operation))
+def indexes_by_argument(function: Traced) -> bool:
+    """Whether the argument reaches an array's index without being wrapped round or hashed."""
+    operations = function.operations(("rem", "random_fold_in"))
+    return any(each.name in _INDEXING and any(each.sources[1:]) for each in operations)
 
 
-def _slices_to_choose(operation: Operation) -> list[int]:
-    """For each axis that is indexed by the traced argument, how many slices it holds."""
-    equation = operation.equation
-    if operation.name == "dynamic_slice":
-        axes = [axis for axis, sources in enumerate(operation.sources[1:]) if sources]
-    elif operation.name == "gather" and len(equation.params["dimension_numbers"].start_index_map) == 1:
-        axes = equation.params["dimension_numbers"].start_index_map if equation.invars[1].aval.size == 1 else []
-    else:
-        return []
-    if operation.sources[0]:
-        return []
-    return [equation.invars[0].aval.shape[axis] // max(1, equation.params["slice_sizes"][axis]) for axis in axes]
+def looks_up(function: Traced, tables: int) -> bool:
+    """Whether it indexes one of its argument's first `tables` leaves by a later one, which is not wrapped round."""
+    return any(
+        min(each.sources[0], default=tables) < tables <= max(frozenset[int]().union(*each.sources[1:]), default=0)
+        for each in function.operations(("rem",))
+        if each.name in _INDEXING
+    )
 
 
 def can_vary(sampler: Traced) -> bool:

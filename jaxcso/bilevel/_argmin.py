@@ -98,7 +98,8 @@ def argmin(
     count = checks.count("product_batches", product_batches)
     if key is None and (problem.sample_inner is not None or (problem.sample_init is not None and y0 is None)):
         raise ValueError("key is None, but the problem has sample_inner or sample_init. Pass a JAX key for its draws.")
-    key, (floats, x_skeleton) = jax.random.key(0) if key is None else checks.key(key), split_parameters(x, "x")
+    key = jax.random.key(0) if key is None else checks.key_to_draw_with(key)
+    floats, x_skeleton = split_parameters(x, "x")
     given, start = Losses.at(problem, floats, x_skeleton, start_key(jax.random.fold_in(key, 0)), y0)
 
     def on_floats(key: chex.PRNGKey, x: X, x_skeleton: Skeleton, start: Y, y_skeleton: Skeleton) -> tuple[Y, Doubts]:
@@ -112,7 +113,7 @@ def argmin(
         sampled = [_guards.sees_the_active_set] if count == 1 and solving.count > 1 else []
         for guard in [*_guards.IMPLICIT, *sampled] if inexact else _guards.CHECKED:
             guard(now)
-        _guards.warn_of_solver(inner, losses, x, start)
+        _guards.check_one_solve(losses, x, start)
         if inexact:
             return _InexactRoot(oracle, linear, damping, products).differentiable(x, start, solving), {}
 
@@ -125,6 +126,9 @@ def argmin(
     y, doubts = mesh.with_automatic_axes(
         on_floats, key, floats, x_skeleton, start, given.y_skeleton, like=(start, floats)
     )
+    for wanted in (inner.batches, Batches("inner", count)):
+        ended = Stream.of(problem, wanted).doubts()
+        doubts |= {name: flag | doubts.get(name, False) for name, flag in ended.items()}
     throw_if_any(doubts, "argmin failed", given.y_skeleton.fill(y))
     return given.y_skeleton.fill(spoiled_by(doubts, y))
 

@@ -13,7 +13,8 @@ import numpy as np
 from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import Draws, LazyStack
 from jaxcso._core import checks
-from jaxcso.bilevel._indexed import Indexed
+from jaxcso._core.protocol import Doubts
+from jaxcso.bilevel._indexed import Indexed, require_step, runs_out
 from jaxcso.bilevel._problem import Batch, BilevelProblem
 
 
@@ -76,6 +77,15 @@ class Stream:
         if self.is_indexed:
             return jax.random.bits(key, (2,), jnp.uint32)
         return None if self.sampler is None else batching.draw_many(self.sampler, key, self.count)
+
+    def doubts(self, age: chex.Numeric = 0, *, lasts: bool = False) -> Doubts:
+        """Whether an indexed sequence has run out. One that would never move on is refused."""
+        if not self.is_indexed:
+            return {}
+        if lasts or self.count > 1:
+            require_step(f"sample_{self.wanted.level}", self.sampler)
+        ended = runs_out(self.sampler, (age + 1) * self.count - 1)
+        return {} if ended is None else {"batches_ended": ended}
 
     def fresh(self, key: chex.PRNGKey) -> LazyStack:
         return self.read(self.draw(key))

@@ -18,7 +18,6 @@ from jaxcso._core.protocol import Cued, Doubts, Estimate, Estimator, Info, check
 from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import Batches, NamedBatches, Stream, start_key
-from jaxcso.bilevel._indexed import warn_if_it_runs_out
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses, Outer
 from jaxcso.bilevel._oracle import BilevelOracle
@@ -126,7 +125,7 @@ def build_method(
         return trees.widen(tree) if differences else tree
 
     def draw(key: chex.PRNGKey) -> Cued:
-        *keys, method_key = jax.random.split(key, len(streams) + 1)
+        *keys, method_key = (jax.random.fold_in(key, n) for n in range(len(streams) + 1))  # as `solve_inner` does
         draws = {label: stream.draw(key) for (label, stream), key in zip(streams.items(), keys, strict=True)}
         return Cued((draws, None if problem.sample_init is None else start_key(keys[0]), method_key))
 
@@ -151,6 +150,11 @@ def build_method(
         now = _guards.Situation(name, oracle, NamedBatches(**named), x, y, *list(stacks.values())[:2])
         return now, dataclasses.replace(state, seeds=seeds or None, memory=memory)
 
+    def doubts_of_batches(state: BilevelState) -> Doubts:
+        ages = {label: state.step if label == "outer" else state.age(restart_every) for label in lasting}
+        found = [stream.doubts(ages.get(label, 0), lasts=label in lasting) for label, stream in streams.items()]
+        return jax.tree.map(lambda *flags: jnp.stack(flags).any(), *filter(None, found)) if any(found) else {}
+
     def init(x: X, skeleton: Skeleton) -> BilevelState:
         losses, y = Losses.at(problem, x, skeleton)
         oracle = BilevelOracle(jnp.int32(0), jax.random.key(0), losses, solver, None, differences, shares_features)
@@ -172,9 +176,7 @@ def build_method(
                 guard(now)
 
         jax.eval_shape(check, x, jax.random.key(0))
-        for label in [first_label, "outer"] if restart_every != 1 else ["outer"]:
-            if label in lasting:
-                warn_if_it_runs_out(f"sample_{wanted[label].level}", streams[label].sampler, streams[label].count)
+        jax.eval_shape(doubts_of_batches, state)
         return state
 
     def apply(drawn: Cued, x: X, skeleton: Skeleton, state: BilevelState) -> Estimate:
@@ -185,6 +187,7 @@ def build_method(
             solution = made.y if isinstance(made.y, Solution) else _measured(now, made.y)
             residual = solution.residual if own_residual or checked else _residual_if(drawn.report, now, solution)
             outer = made.outer or Outer(*now.oracle.losses.outer(now.x, solution.y, now.outer_batch))
+        ended = doubts_of_batches(state)
         state = dataclasses.replace(
             state,
             step=state.step + 1,
@@ -193,7 +196,7 @@ def build_method(
             memory=trees.keep_dtypes(made.memory, state.memory),
             optimizer_state=trees.keep_dtypes(solution.optimizer_state, state.optimizer_state),
         )
-        doubts = {**({} if checked or inexact else solution.failures), **(made.doubts or {})}
+        doubts = {**({} if checked or inexact else solution.failures), **(made.doubts or {}), **ended}
         info = Info(
             outer.value,
             samples,

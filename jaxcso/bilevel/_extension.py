@@ -1,7 +1,6 @@
 """The builder that a bilevel method written outside the library uses."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -110,11 +109,9 @@ def _watching_the_start(name: str, step: StepRule) -> StepRule:
         watcher = _WatchedOracle(**vars(oracle))
         made = step(watcher, batch, x, y, memory)
         if not watcher.starts and any(Traced(oracle.start, x).dependencies()):
-            warnings.warn(
+            raise ValueError(
                 f"inner_init uses x, and the step of {name} never calls oracle.start. The y that it receives is a "
-                "constant, so the gradient through the start is lost. Solve from oracle.start(x).",
-                RuntimeWarning,
-                stacklevel=2,
+                "constant, so the gradient through the start is lost. Solve from oracle.start(x)."
             )
         return made
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -15,13 +14,13 @@ from jaxcso._backend.samplers import draws_at_random, require_fresh_draws
 from jaxcso._core import trees
 from jaxcso._core.optimizers import LINE_SEARCHES, ProjectState, contains, updates_of
 from jaxcso._core.partition import Tree, is_traced
+from jaxcso._tracing.questions import looks_up
 from jaxcso._tracing.traced import Traced, evaluate_with_ones
 from jaxcso.bilevel._batches import NamedBatches, by_key_alone
 from jaxcso.bilevel._inner_problem import RESOLUTION, generic_like
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y
-from jaxcso.bilevel.solvers._interface import InnerSolver
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +54,13 @@ class Situation:
     def optimizer_holds(self, *kinds: type) -> bool:
         return _holds(self.optimizer, self.y, *kinds)
 
-    def inner_step(self, x: X, gradient: Y) -> Y | None:
+    def inner_step(self, x: X, gradient: Y, state: Tree = None) -> Y | None:
         """The first update of the inner optimizer, if there is one."""
         optimizer = _optimizer(self.oracle.solver, self.losses, x)
         if optimizer is None:
             return None
         extras = {"value": trees.dot(self.y, self.y), "grad": gradient, "value_fn": lambda y: trees.dot(y, y)}
-        return updates_of(optimizer, gradient, optimizer.init(self.y), self.y, **extras)[0]
+        return updates_of(optimizer, gradient, optimizer.init(self.y) if state is None else state, self.y, **extras)[0]
 
     def step_in_x(self) -> Traced:
         return Traced(lambda x: self.inner_step(x, self.y), self.x)
@@ -102,7 +101,7 @@ def warm_start_keeps_start(now: Situation) -> None:
     if now.oracle.solver is None or now.oracle.solver.follows_inner_loss:
         _refuse_lost_route(now, f"{now.method} with a warm start", "inner_init", Traced(now.losses.start, now.x))
     elif used := _leaves_used(now.losses.start, now.x):  # only the user knows what their solver does
-        _warn(
+        raise ValueError(
             f"inner_init uses {_names('x', now.x, used)}, and a warm start loses the gradient through the start. If "
             "the solution depends on it, drop the warm start or use itd. If not, wrap it in jax.lax.stop_gradient."
         )
@@ -145,32 +144,20 @@ STATIONARY_IN_A_FIXED_SET = (*CHECKED, has_a_fixed_set, solves_for_every_leaf)
 
 
 def drops_nothing(now: Situation) -> None:
-    """For every method: warns of what the problem or the inner optimizer asks for, and would not get."""
-    warn_of_solver(now.oracle.solver, now.losses, now.x, now.y)
+    """For every method: refuses what the problem asks for, and would not get."""
+    check_one_solve(now.losses, now.x, now.y)
     require_fresh_draws("sample_outer", by_key_alone(now.losses.problem.sample_outer))
 
 
-def warn_of_solver(solver: InnerSolver | None, losses: Losses, x: X, y: Y) -> None:
-    """Of what goes wrong within a single solve."""
+def check_one_solve(losses: Losses, x: X, y: Y) -> None:
+    """Refuses what goes wrong within a single solve."""
     require_fresh_draws("sample_inner", by_key_alone(losses.problem.sample_inner))
     if (sample_init := losses.problem.sample_init) is not None:
         require_fresh_draws("sample_init", lambda key: sample_init(key, losses.x_skeleton.fill(trees.zeros(x))))
     if losses.problem.inner_prox is not None and _prox_lacks_its_step(losses, x, y):
-        _warn(
+        raise ValueError(
             "inner_prox does not use step, and is no projection, since applying it twice moves y further. The penalty "
             "then changes with the solver's step size. Multiply its weight by step: jaxcso.prox.l1(y, step * weight)."
-        )
-    optimizer = _optimizer(solver, losses, x)
-    if _holds(optimizer, y, *LINE_SEARCHES, optax.ScaleByLBFGSState) and _holds(optimizer, y, ProjectState):
-        _warn(
-            "The inner optimizer projects after L-BFGS or a line search, which choose their step without the "
-            "constraint, so it can stop at a point that is not the solution. "
-            "State the set as inner_prox and solve with jaxcso.ProximalGradient, or project after optax.sgd."
-        )
-    if _holds(optimizer, y, optax.contrib.ScheduleFreeState):
-        _warn(
-            "The inner optimizer is schedule-free, and y is its training point, not the average at which it is meant "
-            "to be evaluated. Run it until the two agree, or pass an optimizer with a decaying rate."
         )
 
 
@@ -189,15 +176,19 @@ def first_order_reaches_x(now: Situation) -> None:
 
     reached = _leaves_used(still_followed, now.x).union(*now.step_in_x().dependencies())
     if lost := _leaves_used(lambda x: now.losses.inner(x, now.y, now.inner_batch), now.x) - reached:
-        _warn(
+        raise ValueError(
             f"{_names('x', now.x, lost)} acts only through the inner gradient, which first_order holds constant, "
-            "so its gradient is zero. Leave first_order out."
+            "so its gradient would be zero. Leave first_order out. If no such gradient is wanted, wrap that use in "
+            "jax.lax.stop_gradient."
         )
 
 
 def truncation_keeps_schedule(now: Situation) -> None:
-    if now.step_in_x().applies("dynamic_slice", "gather"):
-        _warn(
+    if now.optimizer is None:
+        return
+    step = Traced(lambda pair: now.inner_step(pair[0], now.y, pair[1]), (now.x, now.optimizer.init(now.y)))
+    if looks_up(step, len(jax.tree.leaves(now.x))):
+        raise ValueError(
             "The inner optimizer's schedule comes from x, and truncate gives the rates of the earlier steps a gradient "
             "of zero, so they are never learnt. Leave truncate out; checkpoint=True saves memory too."
         )
@@ -270,10 +261,6 @@ def _optimizer(solver: InnerSolver | None, losses: Losses, x: X) -> optax.Gradie
 
 def _holds(optimizer: optax.GradientTransformation | None, y: Y, *kinds: type) -> bool:
     return optimizer is not None and contains(optimizer.init(y), kinds)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def _leaves_used(function: Callable[[Tree], Tree], x: Tree) -> frozenset[int]:

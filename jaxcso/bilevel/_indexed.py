@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+from jax.experimental import checkify
 
 from jaxcso._backend import mesh
+from jaxcso._backend.samplers import draws_at_random
 from jaxcso._backend.stratified import shuffled
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree, is_array
-from jaxcso._tracing.questions import indexes_past
+from jaxcso._tracing.questions import indexes_by_argument
 from jaxcso._tracing.traced import Traced
 
 _ROUNDS = 24  # two rows keep their distance with probability about 2**-24
@@ -32,8 +33,9 @@ class Indexed:
     Attributes:
         sample: ``sample(key, step) -> batch``. ``step`` counts the sequence's batches from 0. ``key`` is the same for
             the whole sequence, and new for each. So ignoring it gives a fixed order, and anything that must be fresh
-            for each batch, such as dropout, takes ``jax.random.fold_in(key, step)``. JAX clamps an index that is past
-            an array's end, so index by ``step % length``.
+            for each batch, such as dropout, takes ``jax.random.fold_in(key, step)``.
+            A function that draws from the key and ignores ``step`` is refused. A step that reads past an array's end
+            fails, so index by ``step % length``.
 
     Example:
         >>> batches = jnp.arange(12.0).reshape(4, 3)
@@ -70,16 +72,26 @@ class Epochs(Indexed):
         return jax.lax.map(term, jnp.arange(batches + bool(excess), dtype=jnp.int32)).sum()
 
 
-def warn_if_it_runs_out(name: str, sampler: Indexed, count: int) -> None:
-    """For a sequence that goes on past the `count` batches of one outer step. JAX clamps an index in silence."""
-    traced = Traced(functools.partial(sampler.sample, jax.random.key(0)), jnp.int32(0))
-    if indexes_past(traced, count):
-        warnings.warn(
-            f"{name} indexes an array by step, and that array lasts for one outer step. step goes on counting, so "
-            f"later outer steps would repeat its last batch. Index by step % {count}.",
-            RuntimeWarning,
-            stacklevel=2,
+def require_step(name: str, sampler: Indexed) -> None:
+    """For a sequence of several batches."""
+    traced = Traced(lambda pair: sampler.sample(*pair), (jax.random.key(0), jnp.int32(0)))
+    if draws_at_random(sampler.sample) and frozenset[int]().union(*traced.dependencies(())) == {0}:
+        raise ValueError(
+            f"{name} is an Indexed that ignores step. Its key is the same for a whole sequence, so every batch would "
+            "be the same. Draw from jax.random.fold_in(key, step). If one batch for the whole sequence is meant, "
+            "pass Indexed(jaxcso.deterministic(sample))."
         )
+
+
+def runs_out(sampler: Indexed, step: chex.Numeric) -> jax.Array | None:
+    """Whether this batch is read from past an array's end, which JAX allows in silence. None if that cannot happen."""
+    if isinstance(sampler, Epochs):
+        return None
+    traced = Traced(lambda step: sampler.sample(jax.random.key(0), step), jnp.int32(0))
+    if traced.calls_host() or not indexes_by_argument(traced):
+        return None
+    error, _ = checkify.checkify(lambda step: traced(step), checkify.index_checks)(jnp.asarray(step, jnp.int32))
+    return jnp.array([leaf for leaf in jax.tree.leaves(error) if jnp.result_type(leaf) == jnp.bool], bool).any()
 
 
 def epochs(data: Tree, batch_size: int, *, shuffle: bool = True) -> Indexed:

@@ -76,7 +76,7 @@ class Losses:
         shapes = jax.tree.map(jnp.shape, y)
         try:
             floats = self.y_skeleton.select(result)
-            fits = jax.tree.map(jnp.shape, floats) == shapes
+            fits = jax.tree.flatten(jax.tree.map(jnp.shape, floats)) == jax.tree.flatten(shapes)
         except (TypeError, ValueError):
             fits = False
         if not fits:

@@ -9,6 +9,7 @@ import jax
 from jaxcso._backend import batching
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import trees
+from jaxcso._core.optimizers import SIDESTEPPING, contains, meant_params
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses, OuterGradients
 from jaxcso.bilevel._problem import Batch, X, Y
@@ -79,11 +80,13 @@ class BilevelOracle:
         assert self.solver is not None
         inner = InnerProblem(self.losses, x)
         descent = cast(Descent, self.solver.stepper(inner, LazyStack.given(None, 1), self.warm))
-        objective = inner.objective(batch)
+        objective, start = inner.objective(batch), descent.begin(y)
+        if contains(start.optimizer_state, SIDESTEPPING):  # it trains at another point than y
+            gradient = jax.grad(objective)(start.y)
         y, state = descent.move(
-            objective, y, descent.begin(y).optimizer_state, objective(y), trees.cast_like(gradient, y)
+            objective, start.y, start.optimizer_state, objective(start.y), trees.cast_like(gradient, y)
         )
-        return descent.solution(y, state, inner.residual(objective, y))
+        return descent.solution(y, state, inner.residual(objective, meant_params(state, y)))
 
     def mean_outer(self, x: X, y: Y, batches: LazyStack) -> OuterGradients:
         if self.losses.problem.sample_outer is None:

@@ -13,18 +13,23 @@ from jax.flatten_util import ravel_pytree
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.reversing import binomial_loop, keeping_only_gradients, mixed_value_and_grad
 from jaxcso._core import trees
+from jaxcso._core.optimizers import take_step
 from jaxcso._core.partition import Tree, is_float
+from jaxcso._core.protocol import Doubts
 from jaxcso._core.trees import dot
 from jaxcso._tracing.questions import allows_mixed_mode
 from jaxcso._tracing.traced import Traced, without_derivative
+from jaxcso._tracing.zero_slopes import call_with_finite_slopes
 from jaxcso.bilevel._inner_problem import InnerProblem, Objective, Solution
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import X, Y
-from jaxcso.bilevel.solvers._inner_loop import advance
+from jaxcso.bilevel.solvers._inner_loop import Descent, advance
 from jaxcso.bilevel.solvers._interface import InnerSolver
 
 # Mixed mode pays where the loss's intermediate values dwarf y, and storing them for every step would leave the cache.
 _MIXED_RATIO, _MIXED_BYTES = 8, 2**25
+# A cotangent's bound leaves float32 room to divide by Adam's eps. An optimizer may use float32 for any y.
+_BOUND, _STEEPEST = 1e24, 1e15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +61,8 @@ class Unrolling:
             reached = advance(early.step, early.begin(oracle.start(point)), 0, self.skipped)
             # A rate that the optimizer keeps in its state must keep its derivative.
             iterate = jax.tree.map(_with_derivative_of, reached, iterate)
+        if isinstance(descent, Descent) and rescales(descent.optimizer, iterate.y):
+            descent = dataclasses.replace(descent, take_step=self._take_rescaled_step)
         step = descent.step
         if self.first_order:
             step = dataclasses.replace(descent, differentiate=_constant_gradient).step
@@ -67,6 +74,17 @@ class Unrolling:
         solved = descent.finish(loop(step, iterate, self.skipped, batches.count))
         return solved.y, {"residual": solved.residual, "optimizer_state": solved.optimizer_state}
 
+    def _take_rescaled_step(self, optimizer: Any, gradient: Y, *point: Tree, **extras: Any) -> tuple[Y, Any]:
+        gradient = gradient if self.forward else _with_bounded_cotangent(gradient)
+        return call_with_finite_slopes(lambda: take_step(optimizer, gradient, *point, **extras))
+
+    def doubts(self, oracle: BilevelOracle, x: X, y: Y, indirect: X) -> Doubts | None:
+        """Whether a cotangent that reached its bound may have reached x too."""
+        optimizer = self.solver.optimizer_at(oracle.losses, x)
+        if optimizer is None or not rescales(optimizer, y):
+            return None
+        return {"steep_unroll": trees.largest(indirect) > _STEEPEST}
+
     def _descent(self, oracle: BilevelOracle, x: X, batches: LazyStack) -> Any:
         return self.solver.stepper(InnerProblem(oracle.losses, x), batches, oracle.warm, steady=True)
 
@@ -77,6 +95,31 @@ class Unrolling:
             values > _MIXED_RATIO * trees.size_in_bytes(y) and values * (batches.count - self.skipped) > _MIXED_BYTES
         )
         return is_large and allows_mixed_mode(objective)
+
+
+def rescales(optimizer: Any, y: Y) -> bool:
+    """Whether the optimizer divides by a size of the gradient, as Adam does."""
+
+    def step(gradient: Y) -> Y:
+        return take_step(optimizer, gradient, optimizer.init(y), y, value=dot(y, y), value_fn=lambda y: dot(y, y))[0]
+
+    return Traced(step, y).applies("sqrt", "rsqrt", "div")
+
+
+@jax.custom_vjp
+def _with_bounded_cotangent(gradient: Y) -> Y:
+    """Where a gradient stays zero, Adam multiplies its cotangent by 1/eps at each step, and it soon overflows.
+
+    That entry does not move with x, so in the end the cotangent is multiplied by zero. It only has to stay finite.
+    """
+    return gradient
+
+
+def _clipped(_: None, cotangent: Y) -> tuple[Y]:
+    return (trees.cast_like(jax.tree.map(lambda leaf: leaf.clip(-_BOUND, _BOUND), trees.widen(cotangent)), cotangent),)
+
+
+_with_bounded_cotangent.defvjp(lambda gradient: (gradient, None), _clipped)
 
 
 def push_forward(function: Callable[..., Any], x: X, *others: tuple[Tree, Tree]) -> tuple[Tree, Tree, Tree]:

@@ -27,7 +27,8 @@ def given_gradient(reference: Tree, x: Tree, skeleton: Skeleton) -> np.ndarray:
     shapes = jax.tree.map(np.shape, x)
     try:
         floats = skeleton.select(reference)
-        fits = jax.tree.map(lambda leaf: np.asarray(leaf, float).shape, floats) == shapes
+        found = jax.tree.map(lambda leaf: np.asarray(leaf, float).shape, floats)
+        fits = jax.tree.flatten(found) == jax.tree.flatten(shapes)
     except (TypeError, ValueError):
         fits = False
     if not fits:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcso._backend import batching
 from jaxcso._core import checks
 from jaxcso._core.doubts import Failed, spoiled_by, throw_if_any
 from jaxcso._core.partition import Tree, is_traced
@@ -102,7 +103,7 @@ def example_weights(
         return checks.scalar("loss", loss(params, row))
 
     def row_losses(params: Tree, data: Tree) -> jax.Array:
-        return jax.vmap(functools.partial(row_loss, params))(data)
+        return jax.vmap(lambda row: batching.call_in_lane(lambda: row_loss(params, row), params))(data)
 
     def inner_loss(x: jax.Array, params: Tree, places: jax.Array | None) -> jax.Array:
         if (found := getattr(x, "shape", type(x).__name__)) != (weights,):

@@ -104,10 +104,15 @@ def _migrated(
             shape = (len(arrays["history['step']"]), *model.shape[1:]) if is_column else model.shape
             arrays[name] = np.full(shape, np.nan if is_column else _FILLED_WITH.get(name, 0), model.dtype)
     unstated = {name: value for name in settings for end, value in _UNSTATED_IN_1.items() if name.endswith(end)}
+    # The default smoothing was 0.01, and is now None. A run that has no smoothing of its own takes up the new default.
+    saved = {
+        name: None if name.endswith("smoothing") and (value, settings.get(name)) == (0.01, None) else value
+        for name, value in manifest["settings"].items()
+    }
     if data := manifest.get("data"):
         first = data.get("first_item")
         data = {"step": data["step"], "state": data["state"], "checksums": [] if first is None else [first]}
-    return manifest | {"settings": unstated | manifest["settings"], "data": data, "fingerprints": {}}, arrays
+    return manifest | {"settings": unstated | saved, "data": data, "fingerprints": {}}, arrays
 
 
 def _restore(path: pathlib.Path, splits: dict[str, Any], items: Any) -> dict[str, Any]:

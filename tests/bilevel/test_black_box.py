@@ -34,7 +34,7 @@ def test_the_solver_gets_numpy_arrays_one_batch_for_all_solves_and_its_warm_star
 
     def solve(x, y0, batch):
         calls.append((type(x), float(y0[0]), tuple(batch["key"])))
-        y0 += 1
+        y0 += x
         return y0
 
     problem = quadratic(sample_inner=lambda key: {"key": key})

@@ -148,7 +148,7 @@ def test_a_method_that_loses_the_start_warns():
         return estimate(bilevel_estimator("mine", problem, step, inner=inner, through_solver=True), jnp.ones(3))[0]
 
     assert_close(gradient(lambda oracle, x, y: oracle.start(x)), jnp.full(3, 0.9**6))
-    with pytest.warns(RuntimeWarning, match="mine never calls oracle.start"):
+    with pytest.raises(ValueError, match=r"mine never calls oracle\.start"):
         gradient(lambda oracle, x, y: y)
 
 

@@ -1,7 +1,5 @@
 """Where a method would lose a gradient or use a wrong formula, it refuses."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,9 +86,9 @@ def test_a_set_that_moves_with_x():
         STATIONARY["f2sa"](problem, moving).init(1.0)
 
 
-def test_a_warm_black_box_warns_of_the_start():
+def test_a_warm_black_box_refuses_a_start_from_x():
     solver = jaxcso.BlackBox(lambda x, y0, batch: y0 / 2, warm_start=True)
-    with pytest.warns(RuntimeWarning, match=r"inner_init uses x.*itd"):
+    with pytest.raises(ValueError, match=r"inner_init uses x.*itd"):
         jaxcso.pzobo(quadratic(inner_init=lambda x: x), solver).init(ONES)
 
 
@@ -139,8 +137,8 @@ def truncated(optimizer):
 
 GENERATOR = np.random.default_rng(0)
 SUSPECT = {
-    "projects after L-BFGS": lambda: jaxcso.direct(
-        quadratic(), jaxcso.InnerLoop(optax.chain(optax.lbfgs(), jaxcso.project(jnp.tanh)), 5)
+    "projects after L-BFGS": lambda: jaxcso.f2sa(
+        quadratic(), jaxcso.InnerLoop(optax.chain(optax.lbfgs(), jaxcso.project(jnp.tanh)), 5), penalty=10
     ),
     "truncate gives the rates": lambda: truncated(lambda x: optax.sgd(lambda count: x[count])),
     "sample_inner .*key": lambda: jaxcso.soba(quadratic(sample_inner=lambda key: GENERATOR.normal()), step_size=0.1),
@@ -148,19 +146,18 @@ SUSPECT = {
 }
 SOUND = {
     "one learnt rate": lambda: truncated(lambda x: optax.sgd(x[0])),
+    "rates in turn": lambda: truncated(lambda x: optax.sgd(lambda count: x[count % 1])),
+    "rates by group": lambda: truncated(lambda x: optax.scale(-x[jnp.array([0, 0, 1])])),
     "a meant constant": lambda: jaxcso.direct(quadratic(sample_outer=jaxcso.deterministic(lambda key: 1)), descent()),
 }
 
 
 @pytest.mark.parametrize("message", SUSPECT)
 def test_what_would_be_dropped_is_named(message):
-    with pytest.warns(RuntimeWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         SUSPECT[message]().init(ONES)
 
 
 @pytest.mark.parametrize("name", SOUND)
-def test_its_sound_neighbour_draws_no_warning(name):
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        SOUND[name]().init(ONES)
-    assert not seen
+def test_its_sound_neighbour_is_accepted(name):
+    assert SOUND[name]().init(ONES).step == 0

@@ -170,13 +170,3 @@ def test_unusual_inner_optimizers(optimizer):
         HYPERGRADIENT,
         1e-3,
     )
-
-
-def test_a_schedule_free_inner_optimizer_warns_that_y_is_its_training_point():
-    optimizer = optax.contrib.schedule_free_sgd(0.2)
-    y, state = jnp.zeros(3), optimizer.init(jnp.zeros(3))
-    for _ in range(5):
-        updates, state = optimizer.update(CURVATURE * y - 1, state, y)
-        y += updates
-    with pytest.warns(RuntimeWarning, match="schedule-free"):
-        assert_close(estimate(jaxcso.direct(quadratic(), jaxcso.InnerLoop(optimizer, 5)), ONES)[1].y, y)

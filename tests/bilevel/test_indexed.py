@@ -135,14 +135,24 @@ def test_mistake(message, call):
 WINDOW = jnp.arange(12.0).reshape(4, 3)
 
 
-def start_with(sample, level="inner", **options):
-    problem = jaxcso.BilevelProblem(
+def on_batches(sample, level="inner"):
+    return jaxcso.BilevelProblem(
         lambda x, y, batch: jnp.sum((y - x * (1 if batch is None else batch)) ** 2),
         lambda x, y, batch: y,
         jnp.zeros_like,
         **{f"sample_{level}": jaxcso.Indexed(sample)},
     )
-    return jaxcso.itd(problem, jaxcso.InnerLoop(optax.sgd(0.1), 4, **options)).init(1.0)
+
+
+def ended(sample, level="inner", steps=4, **options):
+    """For each of three outer steps, whether it fails for want of batches."""
+    estimator = jaxcso.itd(on_batches(sample, level), jaxcso.InnerLoop(optax.sgd(0.1), steps, **options))
+    step, state, flags = jax.jit(estimator.estimate), estimator.init(1.0), []
+    for _ in range(3):
+        gradient, state, info = step(KEY, 1.0, state)
+        flags.append(bool((info.doubts or {}).get("batches_ended", False)))
+        assert np.isnan(gradient) == flags[-1]
+    return flags
 
 
 @pytest.mark.parametrize(
@@ -152,23 +162,42 @@ def start_with(sample, level="inner", **options):
         lambda key, step: WINDOW.T[:, step] + jax.random.normal(jax.random.fold_in(key, step)),
         lambda key, step: jnp.take(WINDOW, step, axis=0),
         lambda key, step: jax.lax.dynamic_slice_in_dim(WINDOW.ravel(), 3 * step, 3),
+        lambda key, step: WINDOW.ravel()[3 * step + jnp.arange(3)],
     ],
 )
-def test_a_window_that_runs_out_warns(sample):
-    with pytest.warns(RuntimeWarning, match="sample_inner indexes .* step % 4"):
-        start_with(sample, warm_start=True)
-    assert start_with(sample).seeds is None  # a cold solve counts from zero, and does not warn
+def test_a_step_fails_once_its_window_has_run_out(sample):
+    assert ended(sample, steps=2, warm_start=True) == [False, False, True]
 
 
-def test_an_outer_sequence_that_runs_out_warns():
-    with pytest.warns(RuntimeWarning, match="sample_outer indexes"):
-        start_with(lambda key, step: WINDOW[:1][step], "outer")
+def test_a_cold_solve_and_an_outer_sequence_can_run_out():
+    assert ended(lambda key, step: WINDOW[step]) == [False] * 3
+    assert ended(lambda key, step: WINDOW[step], steps=5) == [True] * 3
+    assert ended(lambda key, step: WINDOW[:2][step], "outer") == [False, False, True]
+    problem, inner = on_batches(lambda key, step: WINDOW[step]), jaxcso.InnerLoop(optax.sgd(0.1), 5)
+    for solve in (jaxcso.solve_inner, lambda *arguments: jaxcso.argmin(*arguments, steps=1, inexact=True)):
+        with pytest.raises(jaxcso.Failed, match="read past the end"):
+            solve(problem, inner, 1.0, KEY)
+
+
+def test_a_sampler_that_ignores_step_is_refused_unless_it_is_meant():
+    def sample(key, step):
+        return jax.random.choice(key, WINDOW)
+
+    inner = jaxcso.InnerLoop(optax.sgd(1 / 6), 3)
+    for level in ("inner", "outer"):
+        with pytest.raises(ValueError, match=f"sample_{level} is an Indexed that ignores step"):
+            jaxcso.itd(on_batches(sample, level), inner).init(1.0)
+    with pytest.raises(ValueError, match="ignores step"):
+        jaxcso.solve_inner(on_batches(sample), inner, 1.0, KEY)
+    y = jaxcso.solve_inner(on_batches(jaxcso.deterministic(sample)), inner, 1.0, KEY)
+    assert np.isclose(y, WINDOW.mean(1)).any()
 
 
 @pytest.mark.parametrize(
     ("sample", "options"),
     [
         (lambda key, step: WINDOW[step % 4], {}),
+        (lambda key, step: WINDOW[jnp.where(step < 4, step, 0)], {}),
         (lambda key, step: WINDOW[jnp.minimum(step, 3)], {}),
         (lambda key, step: WINDOW[jax.random.randint(jax.random.fold_in(key, step), (), 0, 4)], {}),
         (lambda key, step: jnp.tile(WINDOW, (50, 1))[step], {}),
@@ -176,5 +205,5 @@ def test_an_outer_sequence_that_runs_out_warns():
         (jaxcso.epochs(WINDOW, 1).sample, {}),
     ],
 )
-def test_a_sequence_that_may_last_does_not_warn(sample, options):
-    assert start_with(sample, warm_start=True, **options).seeds.keys() == {"solve"}
+def test_a_sequence_that_lasts_does_not_fail(sample, options):
+    assert ended(sample, warm_start=True, **options) == [False] * 3

@@ -217,7 +217,7 @@ def test_the_schedule_stays_within_its_slots_and_takes_the_fewest_steps(count, s
 def test_first_order_maml():
     problem = jaxcso.BilevelProblem(lambda x, y, _: y**2 / 2, lambda x, y, _: y**2 / 2, lambda x: x)
     assert_close(estimate(jaxcso.itd(problem, descent(3, 0.1), first_order=True), 1.0)[0], 0.729)
-    with pytest.warns(RuntimeWarning, match="x acts only through the inner gradient"):
+    with pytest.raises(ValueError, match="x acts only through the inner gradient"):
         jaxcso.itd(quadratic(), descent(), first_order=True).init(jnp.ones(3))
 
 
@@ -275,7 +275,7 @@ def test_everything_that_is_carried_survives_a_checkpoint_and_a_mesh(tmp_path):
 
 def large(steps=1000, **options):
     problem = jaxcso.BilevelProblem(lambda x, y, _: jnp.cosh(y - x).sum(), lambda x, y, _: y @ y, jnp.zeros_like)
-    return jaxcso.itd(problem, jaxcso.InnerLoop(optax.adamw(0.1, eps_root=1e-8), steps), **options)
+    return jaxcso.itd(problem, jaxcso.InnerLoop(optax.adamw(0.1), steps), **options)
 
 
 @pytest.mark.slow

@@ -265,7 +265,7 @@ def test_steps_lost_in_rounding_leave_a_residual_and_a_cap(tolerance):
     [lambda x, y, step: prox.l1(y, jnp.exp(x)), lambda x, y, step: prox.group_l2(y, 1e-4 * x[0]), lambda y: y / 2],
 )
 def test_a_penalty_that_forgets_the_step_is_told_from_a_projection(forgetful):
-    with pytest.warns(RuntimeWarning, match="does not use step, and is no projection"):
+    with pytest.raises(ValueError, match="does not use step, and is no projection"):
         jax.eval_shape(jaxcso.aid(quadratic(inner_prox=forgetful), TIGHT, steps=3).init, ONES)
 
 

@@ -79,12 +79,6 @@ def test_adam_with_eps_root_is_right_at_a_zero_gradient_entry(float64):
     assert_close(estimate(jaxcso.itd(problem, inner), x)[0], np.array(differences), 1e-7)
 
 
-@pytest.mark.parametrize("optimizer", [optax.adam(0.1), lambda x: optax.adam(0.1 * x[0])], ids=["fixed", "learned"])
-def test_the_nan_of_stock_adam_is_not_hidden(optimizer):
-    gradient = estimate(jaxcso.itd(quadratic(), jaxcso.InnerLoop(optimizer, 5)), jnp.array([1.0, 0.0, 2.0]))[0]
-    assert np.isnan(gradient[1])
-
-
 @pytest.mark.parametrize(
     ("build", "least", "most"),
     [

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -194,3 +196,80 @@ def test_one_direction_needs_no_batching_rule():
         for f in (doubled.bind, lambda x: 2 * x)
     )
     assert_close(own, plain, 1e-3)
+
+
+def following(solve, outer_loss=lambda x, y, batch: y**2 / 2):
+    return jaxcso.BilevelProblem(None, outer_loss, jnp.zeros_like), jaxcso.Solver(lambda x, y0, batch: solve(x))
+
+
+@pytest.mark.parametrize("method", ZEROTH_ORDER)
+def test_the_default_smoothing_follows_the_size_of_x(method):
+    def slope(x, unit, offset):
+        arguments = following(lambda x: jnp.sin(x / unit) + offset, lambda x, y, batch: y)
+        return estimate(method(*arguments, distribution="orthogonal", central=True), x)[0] * unit
+
+    # In the last three, x is only passing zero, and 1% of it would be lost beside the offset.
+    x, unit = jnp.array([1e-6, 1e-3, 1e5, 0, 1e-7, -1e-30]), jnp.array([1e-6, 1e-3, 1e5, 1, 1, 1])
+    assert_close(jax.vmap(slope, (0, 0, None))(x, unit, 1.0), np.cos(x / unit), 0.02)
+
+
+def test_each_setting_in_a_short_array_keeps_its_unit():
+    units = jnp.array([1e-4, 1e-2])
+    arguments = following(lambda x: jnp.sin(x / units), lambda x, y, batch: y.sum())
+    estimator = jaxcso.pzobo(*arguments, directions=2, distribution="orthogonal", central=True)
+    assert_close(estimate(estimator, units)[0] * units, np.cos([1.0, 1.0]), 0.01)
+
+
+@pytest.mark.parametrize(
+    ("method", "solve", "outer_loss"),
+    [
+        (jaxcso.hozog, lambda x: x, lambda x, y, batch: 1e6 + y**2 / 2),
+        (jaxcso.hozog, lambda x: x, lambda x, y, batch: 1e9 + y**2 / 2),
+        (jaxcso.hozog, lambda x: x + 5e5, lambda x, y, batch: y - 5e5),
+        (jaxcso.pzobo, lambda x: x + 5e5, lambda x, y, batch: y - 5e5),
+    ],
+)
+def test_a_difference_that_is_lost_in_rounding_fails(method, solve, outer_loss):
+    gradient, _, info = estimate(method(*following(solve, outer_loss), directions=3), 1.0)
+    assert info.doubts["lost_difference"]
+    assert np.isnan(gradient)
+
+
+FLAT = {
+    "at a bound": (lambda x: jnp.minimum(x, 0.5), lambda x, y, batch: 1 + y),
+    "before a kink": (lambda x: jnp.maximum(x, 1.5), lambda x, y, batch: 1 + y),
+    "at zero": (lambda x: jax.nn.relu(x - 1.5), lambda x, y, batch: 1 + y),
+    "up to rounding": (lambda x: jnp.exp(jnp.log(3 * x)) / x, lambda x, y, batch: y),
+    "at a shallow optimum": (lambda x: x, lambda x, y, batch: 2 + 1e-3 * (y - 1) ** 2),
+    "between the steps of a score": (lambda x: x, lambda x, y, batch: 1 + jnp.round(y / 10)),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in FLAT])
+@pytest.mark.parametrize("method", ZEROTH_ORDER)
+def test_a_slope_of_zero_does_not_fail(method, name):
+    assert np.abs(gradients(method(*following(*FLAT[name])), 1.0, 2000)).max() < 1e-3
+
+
+def test_a_direction_that_is_short_by_chance_does_not_fail():
+    # A typical difference spans 20 rounding errors, and the function levels off beyond x.
+    estimator = jaxcso.pzobo(*following(lambda x: 1 + 3 * jnp.exp(x), lambda x, y, batch: y))
+    assert_mean(1e5 * gradients(estimator, -12.0, 4000), 3e5 * np.exp(-12), resolves=0.3)
+
+
+def test_a_large_entry_of_y_that_x_leaves_alone_hides_nothing():
+    problem = jaxcso.BilevelProblem(None, lambda x, y, batch: y.sum(), lambda x: jnp.zeros(2))
+    inner = jaxcso.Solver(lambda x, y0, batch: jnp.array([1e6, x]))
+    assert_close(estimate(jaxcso.pzobo(problem, inner, distribution="orthogonal"), 1.0)[0], 1.0, 1e-3)
+
+
+def test_a_billion_directions_take_no_memory_on_the_host():
+    estimator = jaxcso.pzobo(quadratic(), descent(3), directions=10**9)
+    tracemalloc.start()
+    try:
+        jax.eval_shape(estimator.estimate, KEY, ONES, estimator.init(ONES))
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
+    with jaxcso.assume_device_memory(2**34), pytest.raises(ValueError, match="Lower directions"):
+        jaxcso.pzobo(quadratic(), jaxcso.BlackBox(lambda x, y0, batch: x), directions=10**9).init(ONES)

@@ -3,13 +3,14 @@
 import functools
 import json
 import tarfile
+import zlib
 
 import jax
 import numpy as np
 import pytest
 
 import jaxcso
-from tests.release.runs import ARCHIVES, LATER, RUNS, SAVED, SINCE, arrays
+from tests.release.runs import ARCHIVES, COLD, LATER, RUNS, SAMPLED, SAVED, SINCE, arrays
 
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in ARCHIVES.iterdir())
 QUICK = ("average", "odd-leaves", "data")
@@ -83,3 +84,24 @@ def test_a_released_save_restores_a_loader_without_reading_past_its_items(tmp_pa
     jaxcso.run(**arguments, steps=LATER, checkpoint=unpack("0.2.0", "data-with-state", tmp_path)[0])
     assert SAVED in arguments["data"].given
     assert SAVED - 1 not in arguments["data"].given
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", saved_by("pzobo"))
+def test_a_released_save_with_the_default_smoothing_opens(version, tmp_path):
+    """The released runs state a smoothing, so the manifest is given the one that those releases recorded by default."""
+    folder, released = unpack(version, "pzobo", tmp_path)
+    arguments = RUNS["pzobo"].arguments()
+
+    def call(**smoothing):
+        estimator = jaxcso.pzobo(SAMPLED, COLD, directions=2, **smoothing)
+        return jaxcso.run(**arguments | {"estimator": estimator}, steps=SAVED, checkpoint=folder)
+
+    with pytest.raises(ValueError, match="smoothing"):
+        call()
+    for path in folder.glob("*/manifest.json"):
+        content = json.loads(path.read_bytes())["content"]
+        content["settings"]["smoothing"] = 0.01
+        path.write_text(json.dumps({"content": content, "crc32": zlib.crc32(json.dumps(content).encode())}))
+    for smoothing in ({}, {"smoothing": 0.01}):
+        assert_holds(arrays(call(**smoothing)), released["saved"])

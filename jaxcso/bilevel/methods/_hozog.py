@@ -1,19 +1,26 @@
 """HOZOG: a zeroth-order estimate of the whole hypergradient."""
 
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import optax
 
+from jaxcso._core import trees
 from jaxcso._core.protocol import Estimator
 from jaxcso._core.trees import add_scaled, dot, scale
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._directions import Directions
 from jaxcso.bilevel._estimator import Step
-from jaxcso.bilevel._inner_problem import Solution
+from jaxcso.bilevel._inner_problem import Solution, generic_like
 from jaxcso.bilevel._losses import Outer
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._probes import Probe, Probes
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
 from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
+
+_SHAKE = 4  # units in the last place
 
 
 def hozog(
@@ -21,7 +28,7 @@ def hozog(
     inner: InnerSolver,
     *,
     directions: int = 1,
-    smoothing: float = 0.01,
+    smoothing: float | None = None,
     distribution: str = "gaussian",
     central: bool = False,
     chunk_size: int | None = None,
@@ -43,7 +50,7 @@ def hozog(
         problem: The problem.
         inner: Any inner solver.
         directions: :math:`Q`.
-        smoothing: :math:`\mu`.
+        smoothing: :math:`\mu`, as for :func:`pzobo`.
         distribution: The law of the directions, as for :func:`pzobo`.
         central: Whether to take the difference between :math:`x + \mu u_j` and :math:`x - \mu u_j`, for twice the
             solves.
@@ -60,8 +67,8 @@ def hozog(
     check_solver(problem, inner)
     plan = Directions.checked(directions, smoothing, distribution, central, control_variate, chunk_size)
 
-    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, h: X | None) -> Step:
-        probes = Probes(plan, oracle, x, y, batch.solve)
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, h: X | None, mu: Any) -> tuple[Step, jax.Array]:
+        probes = Probes(plan, oracle, x, y, batch.solve, mu)
         f = Outer(*oracle.losses.outer(x, probes.at_x.y, batch.outer))
 
         def along(probe: Probe) -> tuple[X, tuple[Solution, Solution]]:
@@ -73,10 +80,19 @@ def hozog(
                 change -= dot(h, probe.shift)
             return scale(change, optax.tree.div(probe.u, probes.mu)), (ahead, behind)
 
-        mean, solution = probes.mean(along)
+        # F has the rounding error of f, and what that of y does to f.
+        shaken = add_scaled(probes.at_x.y, _SHAKE * trees.epsilon(y), optax.tree.mul(probes.at_x.y, generic_like(y)))
+        through_y = jnp.abs(oracle.outer_loss(x, shaken, batch.outer) - f.value) / _SHAKE
+        rounding = trees.epsilon(f.value) * jnp.abs(f.value) + through_y
+
+        def clarity(x_moved: X, y_moved: Y) -> jax.Array:
+            change = jnp.abs(oracle.outer_loss(x_moved, y_moved, batch.outer) - f.value)
+            return jnp.where(rounding == 0, jnp.inf, change / trees.nonzero(rounding))
+
+        mean, solution, seen = probes.mean(along, clarity)
         gradient = mean if h is None else optax.tree.add(h, mean)
         # The mean is e/Q, so with orthogonal directions this is h + e/d.
         h = None if h is None else add_scaled(h, plan.learning_rate(x), mean)
-        return Step(gradient, solution, h, outer=f)
+        return Step(gradient, solution, h, outer=f, doubts={"lost_difference": probes.lost(seen, clarity)}), seen
 
     return plan.estimator("hozog", problem, inner, step, _guards.resolves_outer_loss)

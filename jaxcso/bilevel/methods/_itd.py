@@ -15,6 +15,8 @@ from jaxcso.bilevel._unrolling import Unrolling
 from jaxcso.bilevel._unrolling_memory import fits_in_memory
 from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
+_MOST_PLANNED_STEPS = 4_000_000  # their plan takes about 1 GB while it is made
+
 
 def itd(
     problem: BilevelProblem,
@@ -38,7 +40,7 @@ def itd(
 
     :math:`f_x` and :math:`f_y` are the gradients of the outer loss at :math:`(x, y_N)`, and :math:`N` is the solver's
     ``steps``. The derivative follows x into the start, the inner optimizer and the prox too, and is right with a
-    projection or frozen parts. Through Adam, set ``eps_root``.
+    projection or frozen parts.
 
     Reverse mode stores something of every step. For a model whose activations dwarf its parameters that is only y, its
     gradient and the optimizer's state, since second derivatives are then taken in forward mode. A model with a
@@ -53,8 +55,10 @@ def itd(
         mode: ``"reverse"``; or ``"forward"``, whose memory does not grow with N, but whose time and memory grow with
             the number of entries in x.
         max_states: Keep at most this many copies of y and the optimizer's state, beside those that one step works on,
-            and recompute the rest. With k of them, r more forward passes reverse ``comb(k + r, r)`` steps.
+            and recompute the rest. With k of them, r more forward passes reverse ``comb(k + r, r)`` steps. It takes
+            at most four million.
         first_order: Treat the inner gradients as constants, as first-order MAML does. No second derivative is taken.
+            A leaf of x that acts only through them, as a penalty does, is refused.
 
     Example:
         Three steps of MAML.
@@ -81,12 +85,20 @@ def itd(
     if (mode == "forward") + bool(checkpoint) + bool(max_states) > 1:
         raise ValueError('mode="forward", checkpoint and max_states are three ways to save memory. Pass one of them.')
     skipped = max(0, inner.steps - truncate) if truncate and inner.steps else 0
+    if max_states and inner.steps and inner.steps - skipped > _MOST_PLANNED_STEPS:
+        raise ValueError(
+            f"max_states plans every step on the host, and inner has {inner.steps:,}. Pass checkpoint=True in its "
+            f"place, or truncate={_MOST_PLANNED_STEPS} or fewer."
+        )
     unrolling = Unrolling(inner, mode == "forward", skipped, checkpoint, max_states, first_order)
 
     def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, _: None) -> Step:
         solution, through_y = unrolling.solve(oracle, x, batch.solve)
         f = oracle.outer(x, solution.y, batch.outer)
-        return Step(optax.tree.add(f.grad_x, through_y(f.grad_y)), solution, outer=f)
+        indirect = through_y(f.grad_y)
+        return Step(
+            optax.tree.add(f.grad_x, indirect), solution, outer=f, doubts=unrolling.doubts(oracle, x, y, indirect)
+        )
 
     guards: list[_guards.Guard] = [_guards.can_unroll, _guards.warm_start_keeps_start]
     if skipped:

@@ -1,8 +1,14 @@
 """PZOBO: the direct term, plus a zeroth-order estimate of the response of y."""
 
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import optax
 from optax.tree import sub
 
+from jaxcso._core import trees
 from jaxcso._core.protocol import Estimator
 from jaxcso._core.trees import add_scaled, dot, scale
 from jaxcso.bilevel._batches import NamedBatches
@@ -20,7 +26,7 @@ def pzobo(
     inner: InnerSolver,
     *,
     directions: int = 1,
-    smoothing: float = 0.01,
+    smoothing: float | None = None,
     distribution: str = "gaussian",
     central: bool = False,
     chunk_size: int | None = None,
@@ -54,7 +60,10 @@ def pzobo(
         problem: The problem.
         inner: The inner solver.
         directions: :math:`Q`.
-        smoothing: :math:`\mu`. It is widened for an entry of x so large that its dtype would round the step away.
+        smoothing: :math:`\mu`. By default it is 1% of the size of x: the least root mean square of a leaf, where each
+            entry of a leaf of up to 16 counts by itself, and zero counts as 1. If rounding blurs the differences, the
+            solves are repeated with a wider one, up to 0.01. Any smoothing is widened for an entry of x so large that
+            its dtype would round the step away. A step whose differences are still lost in rounding fails.
         distribution: ``"gaussian"``, as published; ``"orthogonal"``, of norm :math:`\sqrt{d}` and at right angles, so
             that :math:`Q = d` leaves no variance; ``"sphere"``, unit norm with the sum multiplied by :math:`d`; or
             ``"unit"``, unit norm for each tensor and no factor, as in the authors' code. The first three have the same
@@ -79,8 +88,8 @@ def pzobo(
     check_solver(problem, inner)
     plan = Directions.checked(directions, smoothing, distribution, central, control_variate, chunk_size)
 
-    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, h: X | None) -> Step:
-        probes = Probes(plan, oracle, x, y, batch.solve)
+    def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, h: X | None, mu: Any) -> tuple[Step, jax.Array]:
+        probes = Probes(plan, oracle, x, y, batch.solve, mu)
         f = oracle.outer(x, probes.at_x.y, batch.outer)
 
         def along(probe: Probe) -> tuple[X, tuple[Solution, Solution]]:
@@ -91,10 +100,20 @@ def pzobo(
                 change -= dot(h, probe.shift)
             return scale(change, optax.tree.div(probe.u, probes.mu)), (ahead, behind)
 
-        mean, solution = probes.mean(along)
+        rounding = scale(trees.epsilon(y), optax.tree.mul(probes.at_x.y, f.grad_y))  # of each term of <y, f_y>
+
+        def clarity(_: X, y_moved: Y, *, if_moved: bool = False) -> jax.Array:
+            change = optax.tree.mul(sub(y_moved, probes.at_x.y), f.grad_y)
+            errors = jax.tree.map(lambda a, b: jnp.where(a == 0, 0, b), change, rounding) if if_moved else rounding
+            return jnp.where(trees.norm(rounding) == 0, jnp.inf, trees.norm(change) / trees.nonzero(trees.norm(errors)))
+
+        mean, solution, seen = probes.mean(along, clarity)
         indirect = mean if h is None else optax.tree.add(h, mean)
         # The mean is e/Q, so with orthogonal directions this is h + e/d.
         h = None if h is None else add_scaled(h, plan.learning_rate(x), mean)
-        return Step(optax.tree.add(f.grad_x, indirect), solution, h, outer=f)
+        matters = trees.norm(rounding) > 0.01 * trees.largest(optax.tree.mul(probes.mu, f.grad_x))
+        # An entry of y that even a long step leaves alone hides nothing.
+        doubts = {"lost_difference": probes.lost(seen, functools.partial(clarity, if_moved=True)) & matters}
+        return Step(optax.tree.add(f.grad_x, indirect), solution, h, outer=f, doubts=doubts), seen
 
     return plan.estimator("pzobo", problem, inner, step)

@@ -99,7 +99,7 @@ def saba(
         hardware.require_memory(size, "SABA's tables", "Use fewer, larger inner_batches and outer_batches, or soba.")
         return {"v": v, "inner": SagaTable.empty((v, v, x), inner_rows), "outer": SagaTable.empty((v, x), outer_rows)}
 
-    return build_method(
+    estimator = build_method(
         "saba",
         _with_numbered_batches(problem, inner_batches, inner_rows, outer_batches, outer_rows),
         step,
@@ -108,6 +108,7 @@ def saba(
         init_memory=init_memory,
         differences=uses_differences(hessian),
     )
+    return dataclasses.replace(estimator, _tabulated=(inner_batches, outer_batches))
 
 
 @jax.tree_util.register_dataclass

@@ -11,7 +11,7 @@ import optax
 
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
-from jaxcso._core.optimizers import check_optimizer, take_step
+from jaxcso._core.optimizers import SIDESTEPPING, check_optimizer, contains, meant_params, paused, take_step, unpaused
 from jaxcso._core.partition import Tree, strongly_typed
 from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Objective, Solution
 from jaxcso.bilevel._losses import Losses
@@ -24,7 +24,8 @@ from jaxcso.bilevel.solvers._interface import InnerSolver
 class InnerLoop(InnerSolver):
     """Solves the inner problem by steps of an optax optimizer, each on a fresh batch.
 
-    The optimizer is handed ``value``, ``grad`` and ``value_fn``, so L-BFGS works.
+    The optimizer is handed ``value``, ``grad`` and ``value_fn``, so L-BFGS works. With a schedule-free optimizer or
+    SAM, the result is the point at which it is meant to be evaluated.
 
     Attributes:
         optimizer: An optax optimizer, or ``x -> optimizer`` to learn its rates.
@@ -111,6 +112,7 @@ class Descent:
     objective_at: Callable[[chex.Numeric], Objective]
     warm: WarmStart | None = None
     differentiate: Differentiate = jax.value_and_grad
+    take_step: Callable[..., tuple[Y, Any]] = take_step
 
     def solve(self, y0: Y) -> Solution:
         if self.solver.tolerance is not None:
@@ -120,7 +122,7 @@ class Descent:
     def begin(self, y0: Y) -> Iterate:
         state = jax.tree.map(strongly_typed, self.optimizer.init(y0))
         if self.solver.carry_state and self.warm is not None:
-            state = self.warm.resumed(state)
+            y0, state = unpaused(self.warm.resumed(state), y0)
         return Iterate(y0, state, jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype))
 
     def step(self, iterate: Iterate, index: jax.Array) -> Iterate:
@@ -128,19 +130,22 @@ class Descent:
         y, state = self.move(objective, iterate.y, iterate.optimizer_state, *self.differentiate(objective)(iterate.y))
         if self.inner.features_vary:
             is_last = index == self.solver.steps - 1
-            residual = jax.lax.cond(is_last, lambda: self.inner.residual(objective, y), lambda: iterate.residual)
+            answer = meant_params(state, y)
+            residual = jax.lax.cond(is_last, lambda: self.inner.residual(objective, answer), lambda: iterate.residual)
         return Iterate(y, state, residual)
 
     def move(self, objective: Objective, y: Y, state: Any, value: jax.Array, gradient: Y) -> tuple[Y, Any]:
-        return take_step(self.optimizer, gradient, state, y, value=value, grad=gradient, value_fn=objective)
+        return self.take_step(self.optimizer, gradient, state, y, value=value, grad=gradient, value_fn=objective)
 
     def finish(self, iterate: Iterate) -> Solution:
         residual = iterate.residual
         if not self.inner.features_vary:
-            residual = self.inner.residual(self.objective_at(self.solver.steps - 1), iterate.y)
+            answer = meant_params(iterate.optimizer_state, iterate.y)
+            residual = self.inner.residual(self.objective_at(self.solver.steps - 1), answer)
         return self.solution(iterate.y, iterate.optimizer_state, residual)
 
     def solution(self, y: Y, state: Any, residual: jax.Array, capped: jax.Array | None = None) -> Solution:
+        y, state = paused(state, y)
         return Solution(y, residual, self.inner, capped, state if self.solver.carry_state else None)
 
     def _solve_to(self, tolerance: float, y0: Y) -> Solution:
@@ -148,14 +153,17 @@ class Descent:
         last = self.solver.steps - 1
 
         def measured(index: jax.Array, y: Y, state: Any) -> tuple[Any, ...]:
-            value, gradient = jax.value_and_grad(self.objective_at(jnp.minimum(index, last)))(y)
-            return index, y, state, value, gradient, trees.norm(gradient)
+            objective = self.objective_at(jnp.minimum(index, last))
+            value, gradient = jax.value_and_grad(objective)(y)
+            at_answer = jax.grad(objective)(meant_params(state, y)) if contains(state, SIDESTEPPING) else gradient
+            return index, y, state, value, gradient, trees.norm(at_answer)
 
         def step(loop: tuple[Any, ...]) -> tuple[Any, ...]:
             index, *point, _ = loop
             return measured(index + 1, *self.move(self.objective_at(index), *point))
 
-        start = measured(jnp.int32(0), y0, self.begin(y0).optimizer_state)
+        first = self.begin(y0)
+        start = measured(jnp.int32(0), first.y, first.optimizer_state)
         end = jax.lax.while_loop(lambda loop: (loop[0] <= last) & (loop[-1] > tolerance), step, start)
         _, y, state, _, _, residual = end
         return self.solution(y, state, residual, ~(residual <= tolerance))
