@@ -47,16 +47,33 @@ class Situation:
     def outer_batch(self) -> Batch:
         return self.outer_batches.take(0)
 
+    def optimizer_at(self, x: X) -> optax.GradientTransformation | None:
+        return None if self.oracle.solver is None else self.oracle.solver.optimizer_at(self.losses, x)
+
     @property
     def optimizer(self) -> optax.GradientTransformation | None:
-        return _optimizer(self.oracle.solver, self.losses, self.x)
+        return self.optimizer_at(self.x)
 
     def optimizer_holds(self, *kinds: type) -> bool:
-        return _holds(self.optimizer, self.y, *kinds)
+        return self.optimizer is not None and contains(self.optimizer.init(self.y), kinds)
+
+    def clamps(self) -> bool:
+        """Whether a step without a gradient sends two far points to one place. Weight decay does not."""
+
+        def merges(x: X) -> jax.Array:
+            far = jax.tree.map(lambda _: jnp.array([-2e3, -1e3, 1e3, 2e3], jnp.float32), self.y)
+            update = dataclasses.replace(self, y=far).inner_step(x, trees.zeros(far))
+            gaps = jnp.abs(jnp.diff(jnp.stack(jax.tree.leaves(optax.tree.add(far, update)))))
+            return ((gaps[:, ::2].min(axis=1) < 1e-3) & (gaps[:, 1] > 1e-2)).any()
+
+        if self.optimizer is None or self.optimizer_holds(*LINE_SEARCHES):
+            return False
+        step = Traced(lambda y: dataclasses.replace(self, y=y).inner_step(self.x, self.y), self.y)
+        return step.applies("max", "min", "clamp", "select_n") and bool(evaluate_with_ones(merges, self.x))
 
     def inner_step(self, x: X, gradient: Y, state: Tree = None) -> Y | None:
         """The first update of the inner optimizer, if there is one."""
-        optimizer = _optimizer(self.oracle.solver, self.losses, x)
+        optimizer = self.optimizer_at(x)
         if optimizer is None:
             return None
         extras = {"value": trees.dot(self.y, self.y), "grad": gradient, "value_fn": lambda y: trees.dot(y, y)}
@@ -113,7 +130,7 @@ def keeps_optimizer(now: Situation) -> None:
 
 
 def is_unconstrained(now: Situation) -> None:
-    if now.optimizer_holds(ProjectState):
+    if now.optimizer_holds(ProjectState) or now.clamps():
         raise ValueError(
             f"The inner optimizer projects, and {now.method}'s formula is wrong where a constraint is active. "
             "Use itd, pzobo or f2sa, or state it as inner_prox and use aid."
@@ -253,14 +270,6 @@ def _refuse_lost_route(now: Situation, method: str, route: str, traced: Traced) 
             "gradient by construction. Use itd (or pzobo) without a warm start or truncation. If no such gradient "
             "is wanted, wrap that use in jax.lax.stop_gradient."
         )
-
-
-def _optimizer(solver: InnerSolver | None, losses: Losses, x: X) -> optax.GradientTransformation | None:
-    return None if solver is None else solver.optimizer_at(losses, x)
-
-
-def _holds(optimizer: optax.GradientTransformation | None, y: Y, *kinds: type) -> bool:
-    return optimizer is not None and contains(optimizer.init(y), kinds)
 
 
 def _leaves_used(function: Callable[[Tree], Tree], x: Tree) -> frozenset[int]:

@@ -53,9 +53,9 @@ def test_stop_gradient_says_that_no_gradient_is_wanted():
     assert_close(estimate(estimator, X)[0], {"pull": HYPERGRADIENT, "extra": np.zeros(3)})
 
 
+@pytest.mark.parametrize("constraint", [jaxcso.project(lambda y: y / 2), optax.keep_params_nonnegative()])
 @pytest.mark.parametrize("name", IMPLICIT)
-def test_a_projection(name):
-    constraint = jaxcso.project(lambda y: y / 2)
+def test_a_projection(name, constraint):
     with pytest.raises(ValueError, match=r"projects.*Use itd, pzobo or f2sa"):
         IMPLICIT[name](quadratic(), jaxcso.InnerLoop(optax.chain(optax.sgd(0.1), constraint), 5)).init(ONES)
 
