@@ -57,7 +57,9 @@ def test_derivatives_in_closed_over_data_with_other_leaves_and_damping(inexact):
             lambda x, y, batch: 0.0,
             lambda x: {"w": 0.0, "name": "model"},
         )
-        y = jaxcso.argmin(problem, descent(), {"pull": 1.0, "n": 3}, steps=1, damping=damping, inexact=inexact)
+        y = jaxcso.argmin(
+            problem, descent(), {"pull": 1.0, "n": np.int32(3)}, steps=1, damping=damping, inexact=inexact
+        )
         assert y["name"] == "model"
         return y["w"]
 

@@ -72,7 +72,7 @@ def test_other_leaves_dtypes_extras_differences_a_mesh_and_a_checkpoint(tmp_path
         lambda x: jnp.zeros(3),
         has_aux=True,
     )
-    x = {"w": ONES.astype(jnp.bfloat16), "count": 1, "name": "model"}
+    x = {"w": ONES.astype(jnp.bfloat16), "count": jnp.int32(1), "name": "model"}
     estimator = series(problem, descent(), differences=True)
     mesh = Mesh(np.array(jax.devices("cpu")), ("devices",))
     for _ in range(2):  # the second call only reads the save
