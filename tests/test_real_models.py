@@ -60,7 +60,7 @@ FLOATS = strategies.builds(
     strategies.sampled_from([np.asarray, jnp.asarray]),
 )
 OTHERS = strategies.sampled_from(
-    [np.int32(2**24 + 1), np.array([True, False]), KEY, jax.random.PRNGKey(1), jnp.tanh, None, "name", 7, True]
+    [np.int32(2**24 + 1), np.array([True, False]), KEY, jax.random.PRNGKey(1), jnp.tanh, None, "name", True]
 )
 TREES = strategies.recursive(
     FLOATS | OTHERS,

@@ -216,7 +216,7 @@ def test_mistake(message):
 
 
 @pytest.mark.parametrize("accelerated", [True, False])
-def test_a_solve_to_a_tolerance_takes_about_two_gradients_a_step(accelerated, float64):
+def test_a_solve_to_a_tolerance_takes_about_one_gradient_a_step(accelerated, float64):
     calls, curvature = [], np.geomspace(1, 100, 20)
 
     def loss(x, y, batch):
@@ -226,7 +226,7 @@ def test_a_solve_to_a_tolerance_takes_about_two_gradients_a_step(accelerated, fl
     solver = ProximalGradient(100, accelerated=accelerated, tolerance=1e-30)
     estimate(jaxcso.direct(quadratic(inner_loss=loss), solver), jnp.ones(20))[1].y.block_until_ready()
     jax.effects_barrier()
-    assert 200 < len(calls) < 240
+    assert 100 < len(calls) < 130
 
 
 @pytest.mark.parametrize("steps", [7, 5000])
