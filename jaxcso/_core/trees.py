@@ -147,8 +147,9 @@ def divide(tree: Tree, divisor: ArrayLike) -> Tree:
 def norm(tree: Tree) -> jax.Array:
     """The Euclidean norm, without overflow or underflow in the squares."""
     leaves = packed(widen(tree))
-    size = nonzero(largest(leaves))
-    scaled = divide(leaves, size)
+    size = largest(leaves)
+    scaled = divide(leaves, nonzero(size))
+    # Not times the safe divisor: XLA may compute the tree twice, and round only one copy to zero.
     return size * jnp.sqrt(dot(scaled, scaled))
 
 

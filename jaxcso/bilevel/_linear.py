@@ -82,8 +82,8 @@ def conjugate_gradient(
         start = trees.scale(trees.largest(b) != 0, start)
     residual = b if start is None else optax.tree.sub(b, operator(start))
     # Solve for the correction, at unit scale, so that no square overflows or underflows.
-    size = trees.nonzero(trees.largest(residual))
-    residual = trees.divide(residual, size)
+    size = trees.largest(residual)
+    residual = trees.divide(residual, trees.nonzero(size))
 
     def measure(residual: Tree) -> tuple[Tree, jax.Array, jax.Array]:
         square = trees.dot(residual, residual)
@@ -92,7 +92,7 @@ def conjugate_gradient(
         return (weighted := precondition(residual)), square, trees.dot(residual, weighted)
 
     first = _Search(jnp.int32(0), trees.zeros(b), residual, *measure(residual), jnp.array(False), None)
-    least_square = jnp.maximum(trees.epsilon(b) ** 2 * first.square, (goal / size) ** 2)
+    least_square = jnp.maximum(trees.epsilon(b) ** 2 * first.square, (goal / trees.nonzero(size)) ** 2)
     if accuracy is not None:
         zero = jnp.zeros_like(first.square)
         first = first._replace(

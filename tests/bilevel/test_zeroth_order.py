@@ -1,3 +1,4 @@
+import dataclasses
 import tracemalloc
 
 import jax
@@ -180,6 +181,9 @@ def on_features(features):
 )
 def test_solving_all_points_in_one_loop_changes_nothing(method, options, inner, float64):
     problem, x = on_features(lambda x, rows: jnp.tan(rows @ x)), jnp.full(3, 0.3)
+    if inner:  # a tolerance needs all the data
+        data = problem.sample_inner(jax.random.key(0))
+        problem = dataclasses.replace(problem, sample_inner=jaxcso.deterministic(lambda key: data))
     together, apart = (method(problem, descent(4, **inner), chunk_size=size, **options) for size in (None, 8))
     assert_close(estimate(together, x), estimate(apart, x), 1e-9)
     programs = [str(jax.make_jaxpr(each.estimate)(jax.random.key(0), x, each.init(x))) for each in (together, apart)]
