@@ -1,10 +1,8 @@
-"""Compiles the parts of a loop, and finds them again for a later run."""
+"""Compiles the parts of a loop."""
 
 import contextlib
 import dataclasses
-import functools
 import inspect
-import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -13,39 +11,12 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcso._backend import mesh, sharding
-from jaxcso._core import hardware
+from jaxcso._backend.programs import programs_of
 from jaxcso._core.partition import Skeleton, Static, Tree, is_traced
-from jaxcso._core.protocol import Estimator
 from jaxcso._tracing.program import Program, on_device
 from jaxcso.running._items import Stack
 from jaxcso.running._state import RunState
 from jaxcso.running._step import Advanced, Chunk, Loop
-
-_MOST_PROGRAMS = 16  # of one estimator: a sweep makes an optimizer for each run, and executables exhaust a process
-
-
-@jax.tree_util.register_static
-class _Signature:
-    """Stands for the types of some arguments under jax's settings of the moment, until `jax.clear_caches`."""
-
-
-@jax.jit
-def _signature(arguments: Tree) -> _Signature:
-    """`jit` decides when a function must be traced again, and only then does this give a new object."""
-    return _Signature()
-
-
-class _Programs(dict[Hashable, Program]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Programs, ()  # a pickled estimator leaves its programs behind
-
-
-def programs_of(owner: Estimator | Callable[[Tree], Estimator]) -> _Programs:
-    """They are kept on the estimator or its maker, which as a static argument of `jit` would never be freed."""
-    owner = getattr(owner, "__func__", owner)
-    if not isinstance(owner, Estimator | types.FunctionType | functools.partial):
-        return _Programs()  # a new attribute could break an object of the user's, such as a module
-    return vars(owner).setdefault("_programs", _Programs())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,15 +51,7 @@ class Compiler:
         loop, programs = self.loop, programs_of(self.loop.make_estimator or self.loop.estimator)
         # The maker is among them since methods of one class share their attributes, as a function and its wrapper do.
         functions = loop.make_estimator, loop.optimizer.init, loop.optimizer.update, loop.weights, loop.evaluate
-        devices = self.mesh, mesh.free_axes(), hardware.platform(), *map(sharding.sharding_of, jax.tree.leaves(example))
-        key = label, loop.output, *map(_weakly, functions), *devices, _signature.eval_shape(example)
-        with mesh.taking(sharding.axes_of(example)):
-            program = programs.pop(key, None) or Program(function, example, self.mesh)
-        if not is_traced(program.data):  # a traced value must not outlive its transformation
-            programs[key] = program
-        for oldest in list(programs)[:-_MOST_PROGRAMS]:
-            programs.pop(oldest, None)
-        return program
+        return programs.find((label, loop.output, *map(_weakly, functions)), function, example, self.mesh)
 
     def place(self, tree: Tree) -> Tree:
         return sharding.on_automatic_axes(jax.tree.map(lambda leaf: on_device(leaf, self.mesh), tree))

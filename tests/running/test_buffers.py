@@ -12,7 +12,7 @@ import pytest
 
 import jaxcso
 from jaxcso._tracing.program import Program
-from jaxcso.running._compiling import programs_of
+from jaxcso._backend.programs import programs_of
 from tests.support import KEY, assert_close
 
 SIZE = 1_000_000

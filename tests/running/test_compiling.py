@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxcso
-from jaxcso.running import _compiling
+from jaxcso._backend import programs
 from tests.support import KEY, lower_bound
 
 
@@ -49,8 +49,8 @@ def test_closed_over_data_is_an_argument_of_the_compiled_program(array):
     problem = lower_bound(sample_inner=lambda key, xi: jnp.take(data, jax.random.randint(key, (), 0, len(data))))
     estimator = jaxcso.bsgd(problem, inner_samples=2)
     jaxcso.run(estimator, optax.sgd(0.0), 0.0, key=KEY, steps=2)
-    programs = _compiling.programs_of(estimator)
-    assert [value.shape for program in programs.values() for value in program.data] == [data.shape]
+    kept = programs.programs_of(estimator)
+    assert [value.shape for program in kept.values() for value in program.data] == [data.shape]
 
 
 def test_a_traced_rate_is_not_cached_and_a_dropped_estimator_is_freed():
@@ -94,7 +94,7 @@ def test_clearing_jaxs_caches_clears_the_programs():
     assert one_step(estimator) == 1
     scale[0] = 5.0
     assert one_step(estimator) == 1
-    _compiling._signature.clear_cache()  # as jax.clear_caches does, which would slow every later test
+    programs._signature.clear_cache()  # as jax.clear_caches does, which would slow every later test
     assert one_step(estimator) == 5
 
 

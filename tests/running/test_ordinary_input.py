@@ -25,7 +25,7 @@ OPTIMIZERS = {
 }
 
 
-def by_hand(name, steps=4):
+def by_hand(name, steps=4, meant=False):
     optimizer = OPTIMIZERS[name]
     extras = {"opaque sam": {"grad_fn": lambda x, _: 2 * x}, "sophia": {"obj_fn": lambda x: x @ x}}.get(name, {})
 
@@ -33,7 +33,8 @@ def by_hand(name, steps=4):
         updates, state = optimizer.update(2 * carry[0], carry[1], carry[0], **extras)
         return carry[0] + updates, state
 
-    return jax.lax.fori_loop(0, steps, step, (X0, optimizer.init(X0)))[0]
+    x, state = jax.lax.fori_loop(0, steps, step, (X0, optimizer.init(X0)))
+    return optax.contrib.schedule_free_eval_params(state, x) if meant and name == "schedule-free" else x
 
 
 def run(estimator=SQUARE, optimizer=SGD, x0=X0, steps=4, **options):
@@ -45,11 +46,11 @@ def test_an_outer_optimizer_takes_its_own_steps(name):
     assert_close(run(optimizer=OPTIMIZERS[name]).params, by_hand(name))
 
 
-@pytest.mark.filterwarnings("ignore:The inner optimizer is schedule-free")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_inner_optimizer_takes_its_own_steps(name):
     problem = quadratic(inner_loss=lambda x, y, batch: y @ y, inner_init=lambda x: X0)
-    assert_close(jaxcso.solve_inner(problem, jaxcso.InnerLoop(OPTIMIZERS[name], 4), 0.0, KEY), by_hand(name))
+    y = jaxcso.solve_inner(problem, jaxcso.InnerLoop(OPTIMIZERS[name], 4), 0.0, KEY)
+    assert_close(y, by_hand(name, meant=True))
 
 
 def test_an_optimizers_key_is_saved(tmp_path):
