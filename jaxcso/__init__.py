@@ -8,6 +8,7 @@ from jaxcso._backend.samplers import deterministic
 from jaxcso._core.doubts import Failed
 from jaxcso._core.hardware import assume_device_memory
 from jaxcso._core.protocol import Estimator, Info
+from jaxcso._core.stopping import Interrupted
 from jaxcso._tracing.cpu_rewrites import rewrites
 from jaxcso.bilevel._argmin import argmin
 from jaxcso.bilevel._indexed import Indexed, epochs
@@ -46,8 +47,10 @@ from jaxcso.diagnostics._diagnosis import Diagnosis
 from jaxcso.diagnostics._memory import memory_needed
 from jaxcso.diagnostics._nested import NestedDiagnosis
 from jaxcso.diagnostics._stationarity import moreau_stationarity
+from jaxcso.minimizing._minimize import evaluate, minimize
+from jaxcso.minimizing._minimum import Minimum, Value
 from jaxcso.running._run import run
-from jaxcso.running._state import Interrupted, Result
+from jaxcso.running._state import Result
 from jaxcso.transforms._links import as_loss, as_transform, project
 from jaxcso.transforms._tasks import over_tasks
 
@@ -65,11 +68,13 @@ __all__ = [
     "Info",
     "InnerLoop",
     "Interrupted",
+    "Minimum",
     "NestedDiagnosis",
     "Newton",
     "ProximalGradient",
     "Result",
     "Solver",
+    "Value",
     "aid",
     "amigo",
     "argmin",
@@ -84,12 +89,14 @@ __all__ = [
     "diagnose",
     "direct",
     "epochs",
+    "evaluate",
     "extend",
     "f2sa",
     "hozog",
     "itd",
     "jackknife",
     "memory_needed",
+    "minimize",
     "mlmc",
     "moreau_stationarity",
     "msvr",

@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "running": SHARED,
     "transforms": SHARED,
     "problems": SHARED | {"cso", "bilevel"},
+    "minimizing": SHARED | {"cso", "bilevel"},
     "diagnostics": SHARED | {"cso", "bilevel"},
 }
 

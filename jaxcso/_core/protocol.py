@@ -111,6 +111,7 @@ class Estimator:
     mean_samples: MeanSamples | None = None
     deterministic: bool = False
     _tabulated: Tree = None  # the points for each of which the state has a row
+    _problem: Any = None  # what a plain nested method estimates, which `minimize` takes in its place
     _agreeing: tuple[Any, Any, Any] | None = None  # `dataclasses.replace` hands on the earlier estimate, draw and apply
 
     def __post_init__(self) -> None:
@@ -128,6 +129,8 @@ class Estimator:
         draw, apply = self.draw, self.apply
         if self._agreeing is not None and draw is not None and apply is not None:
             new_estimate, new_halves = self.estimate != self._agreeing[0], (draw, apply) != self._agreeing[1:]
+            if new_estimate or new_halves:
+                vars(self).update(_problem=None)
             if new_estimate and not new_halves:
                 vars(self).update(draw=None, apply=None)
             elif new_halves and not new_estimate:

@@ -1,6 +1,7 @@
 """Turns a CSO method's step into an estimator."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -125,6 +126,7 @@ def estimator_with_oracle(
         with explained():
             return draw(key)
 
-    return build_estimator(
+    estimator = build_estimator(
         name, settings, init=start, draw=explained_draw, apply=apply, samples=samples, stateful=init is not None
     )
+    return dataclasses.replace(estimator, _problem=problem if name in ("bsgd", "jackknife", "mlmc") else None)

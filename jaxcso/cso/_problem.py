@@ -1,5 +1,6 @@
 """The conditional stochastic optimization problem, and checked calls of its functions."""
 
+import bisect
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -194,3 +195,25 @@ def _leading_length(shapes: Tree) -> int:
     """The length of the axis that all leaves share, or 0."""
     lengths = {leaf.shape[0] if leaf.shape else 0 for leaf in jax.tree.leaves(shapes)}
     return lengths.pop() if len(lengths) == 1 else 0
+
+
+def most_stored(problem: CSOProblem) -> int:
+    """The largest batch that `sample_inner_batch` gives in full. It only traces."""
+    sample_outer, sample_batch = problem.sample_outer, problem.sample_inner_batch
+    assert sample_outer is not None and sample_batch is not None
+
+    def length(m: int) -> int:
+        try:
+            return _leading_length(
+                jax.eval_shape(lambda key: sample_batch(key, sample_outer(key), m), jax.random.key(0))
+            )
+        except Exception:  # a sampler may refuse so many in any way; a fault at every m is raised when it draws
+            return 0
+
+    if (most := length(_MORE_THAN_IS_STORED)) == _MORE_THAN_IS_STORED:
+        return checks.LARGEST_COUNT
+    return (
+        most
+        or bisect.bisect(range(1, _MORE_THAN_IS_STORED), False, key=lambda m: length(m) < m)
+        or checks.LARGEST_COUNT
+    )

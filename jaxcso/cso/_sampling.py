@@ -86,9 +86,10 @@ class NestedSampler:
     problem: CSOProblem
     outer_samples: int
     inner_samples: int
-    outer_strata: int = 1  # each run of so many points is a Latin hypercube,
+    outer_strata: int | jax.Array = 1  # each run of so many points is a Latin hypercube,
     inner_strata: int | jax.Array = 1  # and each run of so many of a point's draws
     lazy: bool = False  # whether inner draws wait until they are read, because only some will be
+    first: int | jax.Array = 0  # the number of the first point, where a key's points are drawn in several batches
 
     @classmethod
     def checked(
@@ -126,8 +127,11 @@ class NestedSampler:
         check_at_a_point(self.problem, x, lambda: traced_xi(jax.random.key(0)), self.inner_samples)
 
     def _point_keys(self, key: chex.PRNGKey, index: Any) -> Tree:
+        index = index if isinstance(self.first, int) and self.first == 0 else self.first + index
         outer_key, inner_key = jax.random.split(jax.random.fold_in(key, index))
-        if self.outer_strata > 1:  # the strata take the first number that no point has
+        if is_traced(self.outer_strata):
+            outer_key = _in_runs(self.outer_strata)(jax.random.fold_in(key, checks.LARGEST_COUNT), index)
+        elif self.outer_strata > 1:  # the strata take the first number that no point has
             outer_key = _in_runs(self.outer_strata)(jax.random.fold_in(key, self.outer_samples), index)
         return outer_key, inner_key
 

@@ -2,6 +2,7 @@
 
 from jaxcso.problems._average_precision import average_precision
 from jaxcso.problems._example_weights import example_weights
+from jaxcso.problems._grouped import grouped
 from jaxcso.problems._information_gain import information_gain
 from jaxcso.problems._instrumental_variables import instrumental_variables
 from jaxcso.problems._maml import maml
@@ -11,6 +12,7 @@ from jaxcso.problems._sinkhorn_dro import sinkhorn_dro
 __all__ = [
     "average_precision",
     "example_weights",
+    "grouped",
     "information_gain",
     "instrumental_variables",
     "maml",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxcso._core import trees
+from jaxcso._core import stopping, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Doubts
 from jaxcso.running._history import Spacing
@@ -142,30 +142,5 @@ def state_of(result: Result) -> RunState:
     return RunState(**{field.name: getattr(result, field.name) for field in dataclasses.fields(RunState)})
 
 
-class Interrupted(KeyboardInterrupt):
-    """Ctrl-C in :func:`run`.
-
-    Attributes:
-        result: The work done so far, which ``resume=`` takes. In a notebook it is ``sys.last_value.result``.
-    """
-
-    def __init__(self, result: Result) -> None:
-        super().__init__(f"stopped after {result.steps:,} steps. {_where_to_find('result')}")
-        self.result = result
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Interrupted, (self.result,)
-
-
 def with_result(error: BaseException, result: Result) -> BaseException:
-    """The exception to raise. It keeps its type, so that the user's handlers still catch it."""
-    if isinstance(error, KeyboardInterrupt):
-        return Interrupted(result)
-    name = "result" if isinstance(getattr(error, "result", result), Result) else "run_result"
-    setattr(error, name, result)
-    error.add_note(f"The run stopped after {result.steps:,} steps. {_where_to_find(name)}")
-    return error
-
-
-def _where_to_find(name: str) -> str:
-    return f"The work so far is this exception's .{name} (sys.last_value.{name} at a prompt), which resume= takes."
+    return stopping.with_result(error, result, f"{result.steps:,} steps", "which resume= takes")

@@ -1,0 +1,1 @@
+"""`minimize` and `evaluate`. They work on the host, in float64, between compiled calls."""

@@ -1,0 +1,134 @@
+"""Independent groups of draws, and what their scatter says of noise, bias and tails."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+import scipy.special
+
+from jaxcso.minimizing._sources import CORRECTION, EXHAUSTED, IS_SINGLE, REFINEMENT, SINGLE, Place, Sampler
+
+_EXTREMES = 50
+_HEAVIEST_TAIL = 0.7  # the Pareto shape above which means settle too slowly (Vehtari et al., 2024)
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Chunks whose outer points form one Latin hypercube."""
+
+    x: np.ndarray
+    places: list[Place]
+    terms: np.ndarray
+    doubts: tuple[str, ...]
+
+
+class Drawer:
+    """Makes groups, each from draws of its own."""
+
+    def __init__(self, key: jax.Array) -> None:
+        self.key, self._groups = key, 0
+
+    def places(self, sampler: Sampler, chunks: int) -> list[Place]:
+        self._groups += 1
+        group, size = np.int32(self._groups), np.int32(chunks * sampler.points)
+        return [Place(self.key, group, np.int32(number * sampler.points), size) for number in range(chunks)]
+
+
+class Tail:
+    """The most extreme points so far, in the value and in the gradient."""
+
+    def __init__(self) -> None:
+        self._count, self._extremes = 0, np.zeros((0, 2))
+        self._first: list[np.ndarray] = []
+        self._scale: tuple[np.ndarray, np.ndarray] | None = None
+
+    def add(self, points: np.ndarray) -> None:
+        self._count += len(points)
+        if self._scale is None:
+            self._first.append(points)
+            if self._count < 4 * _EXTREMES:
+                return
+            points = np.concatenate(self._first)
+            centre = np.median(points, axis=0)
+            self._scale = centre, np.maximum(np.abs(points - centre).mean(axis=0), 1e-4 * np.abs(centre)) + 1e-100
+        sizes = np.abs(points - self._scale[0]) / self._scale[1]
+        sizes = np.column_stack([sizes[:, 0], sizes[:, 1:].max(axis=1, initial=0)])
+        self._extremes = np.sort(np.concatenate([self._extremes, sizes]), axis=0)[-_EXTREMES - 1 :]
+
+    def is_heavy(self, *, surely: bool = False) -> bool:
+        """By Hill's estimate, and by the same among the very largest, which a rare event of bounded size passes."""
+        if self._count < 10 * _EXTREMES:
+            return False
+        logs = np.log(np.maximum(self._extremes, 1e-3))
+        shape, top = logs[1:].mean(axis=0) - logs[0], logs[-10:].mean(axis=0) - logs[-11]
+        return bool(
+            (
+                (shape > _HEAVIEST_TAIL * (1.25 if surely else 1)) & (top > _HEAVIEST_TAIL * (0.8 if surely else 0.5))
+            ).any()
+        )
+
+
+def measure(
+    sampler: Sampler, places: list[Place], x: np.ndarray, tail: Tail | None, kept: Sequence[object] = ()
+) -> Group:
+    """The next chunk runs while the last is read."""
+    total, causes, pending = 0.0, set[str](), []
+    for number in range(len(places) + 1):
+        if number < len(places):
+            place = places[number]
+            pending.append(sampler.launch(place, kept[number] if kept else sampler.draw(place), x))
+        if number:
+            chunk = sampler.read(pending.pop(0))
+            total, causes = total + chunk.terms, causes.union(chunk.doubts)
+            if tail is not None and not chunk.doubts:
+                tail.add(chunk.points)
+    return Group(x, places, np.asarray(total) / len(places), tuple(sorted(causes)))
+
+
+class Pool:
+    """Weighted means over groups. The rows of `scatter` have outer products that add up to a mean's covariance."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.chunks = sum(len(group.places) for group in groups)
+        self.weights = np.array([len(group.places) for group in groups]) / self.chunks
+        self.terms = np.stack([group.terms for group in groups])
+        self.freedom = max((self.weights**2).sum() ** 2 / (self.weights**4).sum() - 1, 1)
+        self.quantile = float(scipy.special.stdtrit(self.freedom, 0.975))
+
+    def mean(self, rows: np.ndarray) -> np.ndarray:
+        return np.tensordot(self.weights, rows, 1)
+
+    def scatter(self, rows: np.ndarray) -> np.ndarray:
+        return ((rows - self.mean(rows)).T * self.weights / np.sqrt(np.maximum(1 - self.weights, 1e-9))).T
+
+    def square(self, rows: np.ndarray) -> tuple[float, float]:
+        """The squared length of the mean without its noise, and that of the noise."""
+        noise = float((self.scatter(rows) ** 2).sum())
+        return max(float((self.mean(rows) ** 2).sum()) - noise, 0.0), noise
+
+    def bias_per_refinement(self, corrections: np.ndarray, refinements: np.ndarray) -> float:
+        """What more inner draws would still add, for each unit of the last refinement.
+
+        If P4 - P2 is half of P2 - P1, the bias falls like 1/m, and the refinements by four. If it is a larger share r,
+        as under a heavy tail, both fall only by r.
+        """
+        (signal, noise), last = self.square(refinements), self.mean(corrections)
+        if signal < 9 * noise or not signal:
+            return 1 / 3
+        before = 2 * last - self.mean(refinements)
+        ratio = float(np.clip(last @ before / (before @ before + 1e-300), 0.5, 0.95))
+        return 1 / 3 + (ratio / (1 - ratio) - 1 / 3) * min((ratio - 0.5) / 0.1, 1)
+
+    def lasting_bias(self) -> np.ndarray:
+        """That of stored samples, which no draw removes. Points with a single one are taken to be like the others."""
+        mean = self.mean(self.terms)
+        singles = mean[IS_SINGLE, 0]
+        return mean[EXHAUSTED] / 3 - mean[SINGLE] * singles / max(1 - singles, 1e-9)
+
+    def column(self, term: int) -> np.ndarray:
+        return self.terms[:, term]
+
+    def refinement_of_value(self) -> float:
+        factor = self.bias_per_refinement(self.terms[:, CORRECTION, :1], self.terms[:, REFINEMENT, :1])
+        return factor * float(self.mean(self.terms[:, REFINEMENT, 0]))
