@@ -17,11 +17,19 @@ _ENDLESS = 1e15
 
 class Point(NamedTuple):
     x: np.ndarray
-    value: float  # infinite if the estimate failed
-    gradients: np.ndarray  # a row for each independent part of a sample, or just one
+    values: np.ndarray  # one for each independent part of a sample, or just one
+    gradients: np.ndarray
     doubts: tuple[str, ...] = ()
-    rest: Any = None  # what else the objective wants to keep
+    state: Any = None  # of the estimator
     accuracy: float = 0.0  # of the gradient, relative to its terms, if the estimator measures it
+
+    @classmethod
+    def failed(cls, x: np.ndarray, doubts: tuple[str, ...], parts: int = 1) -> "Point":
+        return cls(x, np.full(parts, np.inf), np.zeros((parts, x.size)), doubts)
+
+    @property
+    def value(self) -> float:
+        return float(self.values.mean())
 
     @property
     def gradient(self) -> np.ndarray:
@@ -119,7 +127,7 @@ class Descent:
 
 
 def _share_of_way(low: Point, high: Point | None) -> float:
-    """Where the minimum may lie between two points: by their slopes on a parabola, or else where their tangents meet."""
+    """Where the minimum may lie between two points: on the parabola of their slopes, or where their tangents meet."""
     if high is None:
         return 0.3
     step, rise = high.x - low.x, high.value - low.value

@@ -74,7 +74,7 @@ class Survey:
         curvatures, directions = np.linalg.eigh((matrix + matrix.T) / 2)
         if len(self.parts) == 1:
             return curvatures, np.sqrt(directions.T**2 @ self.blurs**2) * _VISIBLE / 2 + 1e-14, directions
-        scatter = (directions * (self.parts @ directions)).sum(axis=1).std(axis=0, ddof=1) / np.sqrt(len(self.parts))
+        scatter = standard_error((directions * (self.parts @ directions)).sum(axis=1))
         skew = np.abs(directions * ((matrix - matrix.T) @ directions)).sum(axis=0) / len(matrix)
         return curvatures, scatter + skew + 1e-5, directions
 
@@ -148,10 +148,10 @@ class Differences:
             # A change of the value that no slope explains is a bend too: the chord has left a plateau.
             change = max(abs(end.value - centre.value) for end in (ahead, behind))
             slope = sum(abs(end.gradient @ half) for end in (ahead, behind))
-            bend += change * (change > 16 * slope + self.value_noise + self.epsilon**0.5 * abs(centre.value))
+            bend += change * (change > 16 * (slope + self.value_noise) + self.epsilon**0.5 * abs(centre.value))
             return Chord(half, changes, signal, noise + bend), noise, bend, self.ratio * noise
         # On shared draws most of the noise cancels. What is left is large if few draws cross a kink.
-        scatter = signals.std(ddof=1) / np.sqrt(len(signals)) + rounding
+        scatter = float(standard_error(signals)) + rounding
         wanted = np.clip((10 * scatter) ** 2 / (signal or np.inf), self.ratio * noise, _LEAP * self.ratio * noise)
         return Chord(half, changes, signal, scatter + bend / 4), scatter, bend, max(wanted, 300 * rounding)
 
@@ -161,3 +161,23 @@ def _is_jump(chord: Chord, longer: Chord, noise: float) -> bool:
     shrinkage = np.abs(chord.step).max() / (np.abs(longer.step).max() or np.nan)
     is_whole = 0.5 < chord.signal / shrinkage / (longer.signal or np.nan) < 2
     return len(chord.changes) == 1 and shrinkage < 0.1 and is_whole and chord.signal > 16 * _VISIBLE * noise
+
+
+def contradicts(function: Callable[[np.ndarray], Point], centre: Point, step: np.ndarray, noise: float) -> bool:
+    """Whether the value changes by far more than the slopes allow on one side, and by far less on the other."""
+    signs = []
+    for sign in (1, -1):
+        if not step.any() or (end := function(centre.x + sign * step)).doubts:
+            return False
+        first, last = (point.gradients @ (end.x - centre.x) for point in (centre, end))
+        misses = end.values - centre.values - (first + last) / 2
+        allowed = 4 * abs((last - first).mean()) + abs(first.mean()) / 20 + 8 * standard_error(misses) + 16 * noise
+        if abs(misses.mean()) <= allowed:
+            return False
+        signs.append(misses.mean() > 0)
+    return signs[0] != signs[1]
+
+
+def standard_error(rows: np.ndarray) -> np.ndarray:
+    """Of their mean. That of one row counts as zero."""
+    return rows.std(axis=0) / np.sqrt(max(len(rows) - 1, 1))

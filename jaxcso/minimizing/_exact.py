@@ -59,15 +59,15 @@ class Objective:
         return point
 
     def _arguments(self, x: np.ndarray, accuracy: float) -> Tree:
-        state = self._first_state if self.best is None else self.best.rest
+        state = self._first_state if self.best is None else self.best.state
         accuracy = np.asarray(accuracy, jnp.result_type(float) if self._tight < 1e-3 else np.float32)
         return self._coordinates.as_floats(x), self._coordinates.skeleton, state, self._key, accuracy
 
     def _at(self, x: np.ndarray, accuracy: float) -> Point:
         reports, state = self._estimate(self._arguments(x, accuracy))
         value, gradient, samples, error, flags = jax.device_get(reports)
-        gradient, self.cost = self._coordinates.flat(gradient), float(samples)
+        gradient, self.cost = self._coordinates.flat(gradient), max(float(samples), 1.0)
         causes = doubts.raised(flags) or (() if np.isfinite(value) and np.isfinite(gradient).all() else ("not_finite",))
         if causes:
-            return Point(x, np.inf, np.zeros((1, x.size)), causes)
-        return Point(x, float(value), gradient[None], (), state, float(error or 0))
+            return Point.failed(x, causes)
+        return Point(x, np.array([value], float), gradient[None], (), state, float(error or 0))

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 import scipy.special
 
-from jaxcso.minimizing._sources import CORRECTION, EXHAUSTED, IS_SINGLE, REFINEMENT, SINGLE, Place, Sampler
+from jaxcso.minimizing._sources import EXHAUSTED, IS_SINGLE, SINGLE, Place, Sampler
 
 _EXTREMES = 50
 _HEAVIEST_TAIL = 0.7  # the Pareto shape above which means settle too slowly (Vehtari et al., 2024)
@@ -94,7 +95,7 @@ class Pool:
         self.weights = np.array([len(group.places) for group in groups]) / self.chunks
         self.terms = np.stack([group.terms for group in groups])
         self.freedom = max((self.weights**2).sum() ** 2 / (self.weights**4).sum() - 1, 1)
-        self.quantile = float(scipy.special.stdtrit(self.freedom, 0.975))
+        self.quantile = quantile(self.freedom)
 
     def mean(self, rows: np.ndarray) -> np.ndarray:
         return np.tensordot(self.weights, rows, 1)
@@ -126,9 +127,12 @@ class Pool:
         singles = mean[IS_SINGLE, 0]
         return mean[EXHAUSTED] / 3 - mean[SINGLE] * singles / max(1 - singles, 1e-9)
 
-    def column(self, term: int) -> np.ndarray:
-        return self.terms[:, term]
 
-    def refinement_of_value(self) -> float:
-        factor = self.bias_per_refinement(self.terms[:, CORRECTION, :1], self.terms[:, REFINEMENT, :1])
-        return factor * float(self.mean(self.terms[:, REFINEMENT, 0]))
+def quantile(freedom: float) -> float:
+    """Student's, for a 95% interval."""
+    return float(scipy.special.stdtrit(freedom, 0.975))
+
+
+def bound(noise: Any, bias: Any) -> Any:
+    """A 95% bound, from that of the noise and an estimate of the bias, which may be too small by half."""
+    return np.maximum(np.hypot(noise, 2 * bias), 0.85 * noise + 1.5 * bias)

@@ -1,23 +1,30 @@
 """A sampled value, by multilevel Monte Carlo (Giles, 2008) on the jackknife.
 
-Level 0 is the estimate at a few inner draws, and each further one is its refinement at twice as many. Draws go where they
-lower the error most, and a level is added while the bias that is left matters.
+Level 0 is the estimate at a few inner draws, and each further one is its refinement at twice as many. Draws go where
+they lower the error most, and a level is added while the bias that is left matters.
 """
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxcso.minimizing._groups import Drawer, Group, Pool, Tail, measure
-from jaxcso.minimizing._sampled import BUDGET_FOR_TOLERANCE, DEFAULT_BUDGET, _together
-from jaxcso.minimizing._search import Search, fail
+from jaxcso.minimizing._groups import Drawer, Group, Pool, Tail, bound, measure, quantile
+from jaxcso.minimizing._search import DEFAULT_BUDGET, Search, fail
 from jaxcso.minimizing._sources import CORRECTION, ESTIMATE, REFINEMENT, Sampler, Source
 
 _STRATA = 2
 _CHUNKS = 512  # in a budget, up to the default one
 _FEWEST_GROUPS, _FEWEST_POINTS = 8, 8
+_ENDLESS = 8  # times the last refinement, for a bias that hardly falls from level to level
+
+
+class _Bias(NamedTuple):
+    size: float
+    is_seen: bool  # above the noise
+    is_endless: bool
 
 
 @dataclasses.dataclass
@@ -34,61 +41,71 @@ class _Level:
         rows = pool.terms[:, self.term]
         return pool.mean(rows)[0], pool.square(rows)[1], pool.freedom, pool.chunks * self.sampler.cost
 
+    def bias(self, levels_above: int) -> _Bias:
+        """That is left when there are so many."""
+        pool = Pool(self.groups)
+        refinements = pool.terms[:, REFINEMENT]
+        factor, (signal, noise) = (
+            pool.bias_per_refinement(pool.terms[:, CORRECTION], refinements),
+            pool.square(refinements),
+        )
+        size = factor * (factor / (1 + factor)) ** levels_above * abs(pool.mean(refinements)[0])
+        return _Bias(size, signal > 3 * noise, factor > _ENDLESS)
+
 
 class Levels:
     def __init__(self, source: Source, search: Search, key: jax.Array) -> None:
-        self.source, self.search, self.drawer = source, search, Drawer(key)
+        self.source, self.search, self.drawer, self.budget = source, search, Drawer(key), search.sampling_budget()
         self.tolerance = None if search.tolerance is None else float(search.tolerance[0])
-        self.budget = search.budget or (DEFAULT_BUDGET if self.tolerance is None else BUDGET_FOR_TOLERANCE)
         self.strata = min(_STRATA, source.largest_block)
         self.levels: list[_Level] = []
         if (least := 2 * self._price(self.strata)) > self.budget:
-            raise ValueError(
-                f"budget is {self.budget:,}, too few draws to measure an error. Pass budget={least:.0f} or more."
-            )
+            raise ValueError(f"budget is {self.budget:,}, too few draws for an error. Pass budget={least:.0f} or more.")
 
-    def evaluate(self) -> str:
-        import scipy.special
-
-        search = self.search
+    def evaluate(self) -> None:
+        search, tolerance = self.search, self.tolerance
         self._add_level()
         while True:
             means, variances, freedoms, draws = np.transpose([level.statistics() for level in self.levels])
-            freedom = variances.sum() ** 2 / ((variances**2 / freedoms).sum() or 1) or 1
-            noise = scipy.special.stdtrit(freedom, 0.975) * math.sqrt(variances.sum())
-            bias, is_seen, is_endless = self._bias()
-            lasting = abs(Pool(self.levels[-1].groups).lasting_bias()[0])
+            freedom = 1 / ((variances / (variances.sum() or 1)) ** 2 / freedoms).sum() if variances.any() else 1
+            noise, bias = quantile(freedom) * math.sqrt(variances.sum()), self._bias()
+            lasting, left = abs(Pool(self.levels[-1].groups).lasting_bias()[0]), self.budget - search.samples
             search.value = float(means.sum())
-            search.value_error = float(_together(noise, bias + lasting)) + 4 * search.coordinates.epsilon * abs(
-                search.value
+            search.value_error = float(
+                bound(noise, bias.size + lasting) + 4 * search.coordinates.epsilon * abs(means[0])
             )
-            left, is_seasoned = self.budget - search.samples, len(self.levels[0].groups) >= 2 * _FEWEST_GROUPS
             work = np.sqrt(variances * draws).sum() ** 2  # the variance times the draws, if they are shared best
-            goal = self.tolerance or 2 * math.sqrt(work / self.budget)
+            goal = tolerance or 2 * math.sqrt(work / self.budget)
+            is_seasoned, block = len(self.levels[0].groups) >= 2 * _FEWEST_GROUPS, 2 * self.levels[-1].block
             if self.levels[0].tail.is_heavy(surely=True):
                 fail("heavy_tail")
-            if self.tolerance is not None and is_seasoned and not is_endless:
-                if search.value_error <= self.tolerance:
-                    return self._finish("tolerance", False)
-                if (needed := 6 * work / max(self.tolerance - lasting, 1e-150) ** 2) > 3 * self.budget:
-                    self._give_up(needed, lasting)
-            block = 2 * self.levels[-1].block
-            if (
-                is_seen
-                and bias > goal / 6
-                and 0 < block <= self.source.largest_block
-                and 2 * self._price(block) <= left
-            ):
+            if tolerance is not None and is_seasoned and not bias.is_endless:
+                if search.value_error <= tolerance:
+                    break
+                needed = 6 * work / (tolerance**2 - 4 * lasting**2) if 2 * lasting < tolerance else math.inf
+                if needed > 3 * self.budget:
+                    self._give_up(needed)
+            can_deepen = 0 < block <= self.source.largest_block and 2 * self._price(block) <= left
+            if bias.is_seen and bias.size > goal / 6 and can_deepen:
                 self._add_level()
                 continue
+            if bias.is_endless and bias.size > max(goal, noise) and not can_deepen:
+                fail("heavy_tail")
             worth = variances / draws
-            worth[-1] *= 1 + 4 * (bias > goal / 4)  # a bias that is only noise shrinks with more draws there
-            order = [self.levels[index] for index in ([0] if not is_seasoned else []) + list(np.argsort(-worth))]
+            worth[-1] *= 1 + 4 * (bias.size > goal / 4)  # a bias that is only noise shrinks with more draws there
+            order = [self.levels[index] for index in [0] * (not is_seasoned) + list(np.argsort(-worth))]
             if (level := next((each for each in order if each.sampler.cost <= left), None)) is None:
-                return self._finish("budget", is_endless and bias > noise)
-            used = sum(len(group.places) for group in level.groups)
-            most = math.inf if self.tolerance else self.budget / 32 / level.sampler.cost
-            self._draw(level, max(1, int(min(used / 10, most, left / level.sampler.cost))))
+                break
+            used, cost = sum(len(group.places) for group in level.groups), level.sampler.cost
+            self._draw(level, max(1, int(min(used / 10, (left if tolerance else min(left, self.budget / 32)) / cost))))
+        if self.levels[0].tail.is_heavy():
+            fail("heavy_tail")
+        if tolerance is not None and search.value_error > tolerance:
+            self._give_up(1.5 * self.budget * (search.value_error / tolerance) ** 2)
+
+    def _bias(self) -> _Bias:
+        """A top level with few points may miss a bias that the one below shows."""
+        return max(level.bias(above) for above, level in enumerate(self.levels[:-3:-1]))
 
     def _points(self, block: int) -> int:
         share = min(self.budget, DEFAULT_BUDGET) / _CHUNKS / self.source.cost(block)
@@ -111,37 +128,6 @@ class Levels:
             fail(*group.doubts, first="The objective fails at x.")
         level.groups.append(group)
 
-    def _bias(self) -> tuple[float, bool, bool]:
-        """Of the top level; whether it stands out from noise; and whether the levels hardly fall at all."""
-        estimates = []
-        for age, level in enumerate(self.levels[:-3:-1]):
-            pool = Pool(level.groups)
-            refinements = pool.terms[:, REFINEMENT]
-            factor = pool.bias_per_refinement(pool.terms[:, CORRECTION], refinements)
-            signal, noise = pool.square(refinements)
-            decay = (factor / (1 + factor)) ** age
-            estimates.append((factor * decay * abs(pool.mean(refinements)[0]), signal > 3 * noise, factor > 8))
-        if self.levels[-1].block == self.source.largest_block:
-            estimates = estimates[:1]
-        # A top level with few points may miss a bias that the one below shows.
-        return max(estimates)
-
-    def _give_up(self, needed: float, lasting: float) -> None:
-        assert self.tolerance is not None
-        state = f"After {self.search.samples:,.0f} draws the error is {self.search.value_error:.2g}, for a tolerance of {self.tolerance:.2g}."
-        if lasting >= self.tolerance:
-            fail(
-                "budget",
-                message=f"{state} The stored inner samples leave a bias above it, which no draw removes. Raise tolerance.",
-            )
-        fail(
-            "budget",
-            message=f"{state} That needs about {needed:.1e} draws, and the budget is {self.budget:,}. Pass budget={needed:.1e}, or raise tolerance.",
-        )
-
-    def _finish(self, ended: str, is_endless: bool) -> str:
-        if is_endless or self.levels[0].tail.is_heavy():
-            fail("heavy_tail")
-        if self.tolerance is not None and self.search.value_error > self.tolerance:
-            self._give_up(1.5 * self.budget * (self.search.value_error / self.tolerance) ** 2, 0.0)
-        return ended
+    def _give_up(self, needed: float) -> None:
+        state = f"the value has an error of {self.search.value_error:.2g}, for a tolerance of {self.tolerance:.2g}"
+        self.search.fail_for_budget(state, needed)

@@ -16,7 +16,7 @@ from jaxcso._core.stopping import with_result
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.minimizing._coordinates import Coordinates
-from jaxcso.minimizing._deterministic import Deterministic
+from jaxcso.minimizing._deterministic import minimise_exactly
 from jaxcso.minimizing._exact import Exact
 from jaxcso.minimizing._levels import Levels
 from jaxcso.minimizing._minimum import Minimum, Value
@@ -24,6 +24,7 @@ from jaxcso.minimizing._problems import objective_of
 from jaxcso.minimizing._regions import region_of
 from jaxcso.minimizing._sampled import Sampled
 from jaxcso.minimizing._search import Search, Stop
+from jaxcso.minimizing._walk import evaluate_exactly
 
 
 def minimize(
@@ -41,21 +42,21 @@ def minimize(
 ) -> Minimum:
     """Finds a local minimum, and says how far off it may be. It needs no rate, step count, batch size or scaling.
 
-    A deterministic problem is solved by quasi-Newton steps on checked gradients, as far as its dtype allows. A sampled one,
-    of up to 1,000 entries, is solved by Newton steps on stratified draws, with as many inner draws as its bias needs.
-    The search runs on the host between compiled calls, so it cannot be traced. Under an ambient mesh, draws and folds are
-    split over the devices.
+    A deterministic problem is solved by quasi-Newton steps on checked gradients, as far as its dtype allows. A sampled
+    one, of up to 1,000 entries, is solved by Newton steps on stratified draws, with as many inner draws as its bias
+    needs. The search runs on the host between compiled calls, so it cannot be traced. Under an ambient mesh, draws and
+    folds are split over the devices.
 
     Args:
         problem: A :class:`CSOProblem`; a :class:`BilevelProblem` whose ``sample_inner`` is absent or from
-            :func:`epochs`; or an estimator that is not ``stateful``, such as :func:`itd`, or :func:`over_tasks` on folds or
-            on drawn tasks. Of :func:`bsgd`, :func:`jackknife` and :func:`mlmc`, only the problem is used. A second call
-            with the same estimator or ``CSOProblem`` reuses its compiled programs.
+            :func:`epochs`; or an estimator that is not ``stateful``, such as :func:`itd`, or :func:`over_tasks` on
+            folds or on drawn tasks. Of :func:`bsgd`, :func:`jackknife` and :func:`mlmc`, only the problem is used. A
+            second call with the same estimator or ``CSOProblem`` reuses its compiled programs.
         x0: The start: a pytree. Leaves that are not floats pass through unchanged.
         key: A JAX key, for a sampled problem. By default ``jax.random.key(0)``.
         tolerance: The ``error`` to stop at: a number, or a tree like ``x0``. ``None`` or infinity leaves an entry out.
-        budget: The most draws to make. A sampled problem gets a million, or up to 1e8 to reach a ``tolerance``. A
-            bilevel problem counts batches: two for each gradient of :func:`aid`.
+        budget: The most draws to make. A sampled problem gets a million, or up to 1e8 to reach a ``tolerance``. An
+            estimator counts its batches, and a gradient that draws none counts as one.
         bounds: ``(low, high)``, each a number, ``None`` or a tree like ``x0``. No point outside them is tried.
         projection: ``projection(x)``: the nearest point of a convex set, in JAX, such as
             ``optax.projections.projection_simplex``.
@@ -70,7 +71,7 @@ def minimize(
     Raises:
         Failed: If the objective fails at ``x0`` or on the way down, falls without end, or has too heavy a tail for an
             interval; or if the tolerance is out of reach. Its ``result`` holds the best point so far.
-        Interrupted: On Ctrl-C, with such a ``result``. An exception from ``callback`` or a call to the host gains one too.
+        Interrupted: On Ctrl-C, with such a ``result``. Any other exception on the way gains one too.
 
     Example:
         >>> result = jaxcso.minimize(nested_problem, jnp.zeros(5))
@@ -86,16 +87,17 @@ def minimize(
             raise ValueError(f"tolerance must be above zero, but has {wanted.min()}. Pass the error that you can bear.")
         search = Search(coordinates, region_of(coordinates, bounds, projection), wanted, _budget(budget), callback, bar)
         objective = objective_of(problem, coordinates, gradients=True)
-        method = (
-            Deterministic(objective, search, key) if isinstance(objective, Exact) else Sampled(objective, search, key)
-        )
         try:
-            return search.result(method.minimise())
+            if isinstance(objective, Exact):
+                return search.result(minimise_exactly(objective, search, key))
+            return search.result(Sampled(objective, search, key).minimise())
         except Stop as stop:
             if stop.causes and throw:
                 raise Failed(stop.message, search.result(stop.ended, stop.causes), stop.causes) from None
             return search.result(stop.ended, stop.causes, spoiled=bool(stop.causes))
         except BaseException as error:
+            if not search.samples:
+                raise
             result = search.result("interrupted")
             raise with_result(error, result, f"{result.samples:,} draws", "whose params can start another search")  # noqa: B904
 
@@ -110,8 +112,8 @@ def evaluate(
 ) -> Value:
     """The objective at x, with a 95% bound on its error that counts bias as well as noise.
 
-    A nested problem is summed over levels with ever more inner draws, until the bias that is left is below the noise. It
-    takes no derivative, so x may be of any size, and the functions may jump, as a probability of a large loss does.
+    A nested problem is summed over levels with ever more inner draws, until the bias that is left is below the noise.
+    It takes no derivative, so x may be of any size, and the functions may jump, as a probability of a large loss does.
 
     Args:
         problem: As for :func:`minimize`.
@@ -145,7 +147,7 @@ def evaluate(
 
         try:
             if isinstance(objective, Exact):
-                Deterministic(objective, search, key).evaluate()
+                evaluate_exactly(objective, search, key)
             else:
                 Levels(objective, search, key).evaluate()
         except Stop as stop:

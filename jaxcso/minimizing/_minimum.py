@@ -40,14 +40,14 @@ class Minimum:
 
     Attributes:
         params: The minimiser, a tree like ``x0``. NaN if the call failed under ``throw=False``.
-        error: A tree like ``x0``: for each entry, a 95% bound on its distance from the local minimiser, from noise, bias
-            and the solver together. It is infinite along a flat direction, and where the search was stopped before it
-            was measured. ``None`` for a deterministic problem of more than 256 entries.
+        error: A tree like ``x0``: for each entry, a 95% bound on its distance from the local minimiser, from noise,
+            bias and the solver together. It is infinite along a flat direction, and where the search was stopped before
+            it was measured. ``None`` for a deterministic problem of more than 256 entries.
         value: The objective at ``params``.
         value_error: A 95% bound on the error of ``value``. Where ``error`` is finite, it also covers the least value.
         y: The inner solution at ``params``, of a deterministic bilevel problem. For folds it has a row for each, and
             needs ``carry_state=True``. Otherwise ``None``.
-        samples: The draws made. A bilevel problem counts batches: two for each gradient of :func:`aid`.
+        samples: The draws made. A gradient that draws nothing counts as one.
         history: A dict of arrays with a row for each step: ``step``, ``samples``, ``value``, ``gradient_norm`` and,
             for up to 1,000 entries, the flattened ``x``.
         doubts: A dict of flags, each true if the call failed for that cause.

@@ -1,13 +1,14 @@
 """A fixed sample, as an objective: its minimum starts the search, and differences on it give the Hessian."""
 
 import dataclasses
+import functools
+import itertools
 
 import numpy as np
 
 from jaxcso._core import trees
-from jaxcso.minimizing._coordinates import Coordinates
 from jaxcso.minimizing._descent import Descent, Point
-from jaxcso.minimizing._differences import Differences, Survey
+from jaxcso.minimizing._differences import Differences, Survey, contradicts, standard_error
 from jaxcso.minimizing._groups import Group, Tail, measure
 from jaxcso.minimizing._metrics import Dense, first_guess
 from jaxcso.minimizing._regions import Region
@@ -32,117 +33,111 @@ class Model:
     held: np.ndarray  # the entries that were left out, since a bound held them
     blur: float  # the metric's relative error
 
+    @functools.cached_property
+    def _to_chords(self) -> np.ndarray:
+        survey = self.survey
+        return np.linalg.pinv(survey.steps * survey.sizes / survey.units[:, None], 1e-6) / survey.units * ~self.held
+
     def distance(self, step: np.ndarray) -> float:
         """In chords."""
-        return float(
-            np.abs(
-                np.linalg.lstsq(
-                    self.survey.steps * self.survey.sizes / self.survey.units[:, None], step / self.survey.units
-                )[0]
-            ).max()
-        )
+        return float(np.abs(self._to_chords @ step).max())
 
 
 class Sample:
     def __init__(self, sampler: Sampler, parts: list[list[Place]], search: Search) -> None:
-        self.sampler, self.parts, self._search = sampler, parts, search
-        self._coordinates: Coordinates = search.coordinates
-        first = sampler.draw(parts[0][0])
-        fits = trees.size_in_bytes(first) * sum(map(len, parts)) <= _MOST_KEPT_BYTES
+        self.sampler, self.parts, self._search, self._coordinates = sampler, parts, search, search.coordinates
+        self.cost = sampler.cost * sum(map(len, parts))
+        fits = trees.size_in_bytes(sampler.draw(parts[0][0])) * sum(map(len, parts)) <= _MOST_KEPT_BYTES
         self._kept = [[sampler.draw(place) for place in part] if fits else [] for part in parts]
+        self._lowest: Point | None = None
 
     def groups(self, x: np.ndarray, tail: Tail | None = None) -> list[Group]:
         return [measure(self.sampler, part, x, tail, kept) for part, kept in zip(self.parts, self._kept, strict=True)]
 
     def at(self, x: np.ndarray, *, plain: bool = False) -> Point:
-        """The jackknife subtracts, and so may fall without end on a fixed sample. The `plain` mean P4 cannot."""
+        """The jackknife subtracts, and so may fall without end on a fixed sample. The `plain` mean P4 does not."""
         groups = self.groups(x := self._coordinates.rounded(x))
         if causes := tuple(dict.fromkeys(cause for group in groups for cause in group.doubts)):
-            return Point(x, np.inf, np.zeros((len(groups), x.size)), causes)
+            return Point.failed(x, causes, len(groups))
         rows = np.stack([group.terms[ESTIMATE] - plain * group.terms[CORRECTION] for group in groups])
-        return Point(x, float(rows[:, 0].mean()), rows[:, 1:], (), rows[:, 0])
+        point = Point(x, rows[:, 0], rows[:, 1:])
+        if plain and (self._lowest is None or point.value < self._lowest.value):
+            self._lowest = point
+        return point
 
-    def minimise(self, x: np.ndarray) -> tuple[np.ndarray, Model]:
-        """As far as the sample's noise makes worth while."""
-        search, region = self._search, self._search.region
-        descent = Descent(lambda x: self.at(x, plain=True), self._coordinates, region)
-        point = descent.objective(x)
-        if point.doubts:
+    def minimise(self, x: np.ndarray) -> Model:
+        """As far as the sample's noise makes worth while. The model's centre is the minimiser."""
+        region, model = self._search.region, None
+        descent = Descent(functools.partial(self.at, plain=True), self._coordinates, region)
+        if (point := descent.objective(x)).doubts:
             fail(*point.doubts, first="The objective fails at x0.")
-        metric, steps = first_guess(descent.units, point.gradient, dense=True), None
-        self._report(point)
+        metric = first_guess(descent.units, point.gradient, dense=True)
         for _ in range(_MOST_ROUNDS):
-            # Through a score function, the gradient is the derivative of the value only on average.
-            descent.slack, before = _standard_error(point.rest), point
-            for _, point in zip(range(_MOST_STEPS), descent.steps(before, metric), strict=False):  # noqa: B020
-                self._report(point)
-                descent.slack = _standard_error(point.rest)
-                if (
-                    np.abs(metric.times(region.direction(point.x, point.gradient, metric)))
-                    < _standard_error(point.gradients) / 4
-                ).all():
+            start = point
+            for point in itertools.chain([start], itertools.islice(descent.steps(start, metric), _MOST_STEPS)):
+                self._search.x, self._search.value = point.x, point.value
+                self._search.record(point.gradient)
+                # Through a score function, the gradient is the derivative of the value only on average.
+                descent.slack = float(standard_error(point.values))
+                pull = metric.times(region.direction(point.x, point.gradient, metric))
+                if (np.abs(pull) < standard_error(point.gradients) / 4).all():
                     break
-            model = self.model(point.x, steps, plain=True)
-            metric, steps = Dense(model.metric.matrix), np.diag(model.survey.spans)
-            lower = min(self._lowest, key=lambda each: each.value)
-            if (lower.rest - point.rest).mean() < -5 * _standard_error(lower.rest - point.rest) - descent.resolution(
-                point.value
-            ):
-                point = lower
-                self._report(point)
-            elif model.distance(region.least(point.x, point.gradient, metric) - point.x) < 0.5:
+            model = self.model(point.x, model, plain=True)
+            self._check_gradient(point, model.survey)
+            metric, lowest = Dense(model.metric.matrix), self._lowest or point
+            distance = model.distance(region.least(point.x, point.gradient, metric) - point.x)
+            falls = point.values - lowest.values
+            if falls.mean() > 5 * standard_error(falls) + descent.resolution(point.value):
+                point = lowest  # the chords have found a way off a plateau or a saddle
+            elif distance < 0.5:
                 break
-        else:
-            model = self.model(point.x, steps, plain=True)
-        if descent.blocked_by and model.distance(region.least(point.x, point.gradient, metric) - point.x) > 1:
+        if descent.blocked_by and distance > 1:
             fail(*descent.blocked_by, first="The objective still falls towards points at which it fails.")
-        return point.x, model
+        assert model is not None
+        return model
 
-    def survey(
-        self, x: np.ndarray, steps: np.ndarray | None, region: Region, plain: bool, hold: bool
-    ) -> tuple[Survey, np.ndarray, Point]:
-        centre, epsilon = self.at(x, plain=plain), self._coordinates.epsilon
-        noise = (centre.gradients - centre.gradient) / np.sqrt(len(self.parts) * (len(self.parts) - 1))
-        held = region.held(x, centre.gradient, 3 * np.linalg.norm(noise, axis=0)) & hold
-        if steps is None:
-            steps = np.diag(
-                0.05
-                * np.where(
-                    x != 0, np.maximum(np.abs(x), np.abs(x - self._coordinates.start) / 4), self._coordinates.units()
-                )
-            )
-        self._lowest = [centre]
+    def model(self, x: np.ndarray, last: Model | None, *, plain: bool = False) -> Model:
+        differences = self._differences(x, self._search.region, plain)
+        gradient, steps = differences.centre.gradient, self._first_steps(x, last)
+        held = self._search.region.held(x, gradient, 3 * np.linalg.norm(differences.noise, axis=0))
+        held &= ~held.all()
+        survey = differences.survey(steps[:, ~held], passes=2, clarity=0.15)
+        curvatures, blurs, modes = survey.modes()
+        sizes = np.where(np.abs(curvatures) > 2 * blurs, np.abs(curvatures), np.maximum(2 * blurs, 0.05))
+        matrix, is_flat = survey.in_entries(modes * sizes @ modes.T), curvatures <= 2 * blurs
+        # A held entry gets a curvature under which its own gradient would move it by its unit.
+        own = (np.abs(gradient) + 1e-30) / self._coordinates.units()
+        matrix += np.diag(np.where(held | (np.diag(matrix) <= 0), own, 1e-9 * np.diag(matrix)))
+        firm = (white := modes / np.sqrt(sizes))[:, ~is_flat]
+        blur = np.linalg.norm(standard_error(firm.T @ survey.parts @ firm)) / np.sqrt(max(firm.shape[1], 1))
+        return Model(x, survey, Dense(matrix), survey.steps @ white, modes[:, is_flat], held, float(blur))
+
+    def hessian(self, x: np.ndarray, last: Model) -> np.ndarray:
+        differences = self._differences(x, self._search.region.for_differences(), False)
+        survey = differences.survey(self._first_steps(x, last), passes=2, clarity=0.15)
+        return survey.in_entries(survey.matrix)
+
+    def _differences(self, x: np.ndarray, region: Region, plain: bool) -> Differences:
+        def function(x: np.ndarray) -> Point:
+            return self.at(region.nearest(x), plain=plain)
+
+        centre = function(x)
+        noise = (centre.gradients - centre.gradient) / np.sqrt(PARTS * (PARTS - 1))
+        return Differences(function, centre, noise, self._coordinates.epsilon, _CHORD, 0.25)
+
+    def _first_steps(self, x: np.ndarray, last: Model | None) -> np.ndarray:
+        sizes = np.maximum(np.abs(x), np.abs(x - self._coordinates.start) / 4)
+        steps = np.where(x != 0, sizes, self._coordinates.units()) / 20
+        return np.diag(steps if last is None else np.where(last.survey.spans > 0, last.survey.spans, steps))
+
+    def _check_gradient(self, point: Point, survey: Survey) -> None:
+        """Short chords show a small error of the gradient, and long ones the jumps of a value that has no slope."""
 
         def function(x: np.ndarray) -> Point:
-            point = self.at(region.nearest(x), plain=plain)
-            self._lowest = [min(self._lowest[0], point, key=lambda each: each.value)]
-            return point
+            return self.at(self._search.region.nearest(x), plain=True)
 
-        differences = Differences(function, centre, noise, epsilon, _CHORD, 0.25)
-        return differences.survey(steps if held.all() else steps[:, ~held], 2, 0.15), held & ~held.all(), centre
-
-    def model(self, x: np.ndarray, steps: np.ndarray | None, *, plain: bool = False) -> Model:
-        survey, held, centre = self.survey(x, steps, self._search.region, plain, True)
-        curvatures, blurs, directions = survey.modes()
-        is_flat = curvatures <= 2 * blurs
-        sizes = np.where(np.abs(curvatures) > 2 * blurs, np.abs(curvatures), np.maximum(2 * blurs, 0.05))
-        matrix = survey.in_entries(directions * sizes @ directions.T)
-        # A held entry gets a curvature under which its own gradient would move it by its unit.
-        own = np.where(
-            held | (np.diag(matrix) <= 0),
-            (np.abs(centre.gradient) + 1e-30) / self._coordinates.units(),
-            1e-9 * np.diag(matrix),
-        )
-        whitening = survey.steps @ directions / np.sqrt(sizes)
-        firm = (directions / np.sqrt(sizes))[:, ~is_flat]
-        scatter = (firm.T @ (survey.parts - survey.matrix) @ firm) / np.sqrt(len(self.parts) * (len(self.parts) - 1))
-        blur = np.sqrt((scatter**2).sum() / max(firm.shape[1], 1))
-        return Model(x, survey, Dense(matrix + np.diag(own)), whitening, directions[:, is_flat], held, float(blur))
-
-    def _report(self, point: Point) -> None:
-        self._search.x, self._search.value = point.x, point.value
-        self._search.record(point.gradient)
-
-
-def _standard_error(rows: np.ndarray) -> np.ndarray:
-    return rows.std(axis=0, ddof=1) / np.sqrt(len(rows))
+        chords, random = survey.steps * survey.sizes, np.random.default_rng(0)
+        for length in (1 / 32, 1 / 32, 1 / 2):
+            step = length * chords @ random.normal(size=chords.shape[1]) / chords.shape[1]
+            if contradicts(function, point, step, 4 * self._coordinates.epsilon * np.abs(point.values).max()):
+                fail("not_a_gradient")

@@ -29,8 +29,8 @@ def objective_of(problem: Any, coordinates: Coordinates, *, gradients: bool) -> 
     )
     if isinstance(problem, Estimator) and problem.stateful:
         raise ValueError(
-            f"problem is {problem!r}, which is stateful: its estimate is right only along a run. Pass the problem itself, or "
-            "a method without a warm start or a schedule; or use jaxcso.run."
+            f"problem is {problem!r}, which is stateful: its estimate is right only along a run. Pass the problem "
+            "itself, or a method without a warm start or a schedule; or use jaxcso.run."
         )
     if isinstance(problem, Estimator) and problem._problem is not None:
         problem = problem._problem
@@ -56,8 +56,8 @@ def _as_stated(problem: BilevelProblem) -> BilevelProblem:
     if not can_be_stated(problem):
         raise ValueError(
             "sample_inner draws at random, so the inner problem cannot be solved exactly. Draw its batches with "
-            "jaxcso.epochs, which allows whole passes; or use jaxcso.run(jaxcso.soba(problem, step_size=...), optimizer, x0, "
-            "key=key, steps=steps)."
+            "jaxcso.epochs, which allows whole passes; or use jaxcso.run(jaxcso.soba(problem, step_size=...), "
+            "optimizer, x0, key=key, steps=steps)."
         )
     sampler = problem.sample_outer
     if isinstance(sampler, Epochs) and problem.outer_loss is not None:
@@ -72,8 +72,8 @@ def _as_stated(problem: BilevelProblem) -> BilevelProblem:
         return dataclasses.replace(problem, outer_loss=over_a_pass, sample_outer=None, has_aux=False)
     if isinstance(sampler, Indexed):
         raise ValueError(
-            "sample_outer is an Indexed, whose batches have no known mean. Draw them with jaxcso.epochs or from the key "
-            "alone; or use jaxcso.run(jaxcso.aid(problem), optimizer, x0, key=key, steps=steps)."
+            "sample_outer is an Indexed, whose batches have no known mean. Draw them with jaxcso.epochs or from the "
+            "key alone; or use jaxcso.run(jaxcso.aid(problem), optimizer, x0, key=key, steps=steps)."
         )
     return problem
 
@@ -90,7 +90,7 @@ def _uses_key(estimator: Estimator, coordinates: Coordinates) -> bool:
     is_used = bool(np.any([bool(each) for each in Traced(estimate, jax.random.key(0)).dependencies(barriers=())]))
     if not is_used and "outer" in (getattr(states[0], "seeds", None) or {}):
         raise ValueError(
-            "sample_outer is an Indexed in a fixed order, so only its first batch would count. Let outer_loss close over "
-            "all its rows, or use jaxcso.run."
+            "sample_outer is an Indexed in a fixed order, so only its first batch would count. Let outer_loss close "
+            "over all its rows, or use jaxcso.run."
         )
     return is_used

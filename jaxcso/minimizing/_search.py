@@ -12,20 +12,23 @@ from jaxcso.minimizing._coordinates import Coordinates
 from jaxcso.minimizing._minimum import Minimum
 from jaxcso.minimizing._regions import Region
 
-MOST_RECORDED_ENTRIES = 1000
+_MOST_RECORDED_ENTRIES = 1000
+DEFAULT_BUDGET, _BUDGET_FOR_TOLERANCE = 10**6, 10**8
 
+FLAT = "The objective is flat along it. Pass bounds, add a penalty, or give that entry an infinite tolerance."
 MESSAGES = {
     "unbounded": (
         "The objective falls without end, so it has no minimum in this direction. Check its sign, add a penalty, or "
         "pass bounds."
     ),
     "heavy_tail": (
-        "The objective's tail is too heavy for an interval: a few draws decide the mean, which may not exist. Bound the "
-        "loss or the draws, raise a temperature, or draw the rare cases more often and weight them."
+        "The objective's tail is too heavy for an interval: a few draws decide the mean, which may not exist. Bound "
+        "the loss or the draws, raise a temperature, or draw the rare cases more often and weight them."
     ),
     "not_a_gradient": (
-        "The values and the gradients disagree, so where the gradient vanishes is no minimum. Remove any stop_gradient, "
-        "first_order or truncate, and use a method that gives the whole gradient; or follow it as it is with jaxcso.run."
+        "The values and the gradients disagree, so where the gradient vanishes is no minimum. Remove any "
+        "stop_gradient, damping, first_order or truncate, and smooth any jump; or follow the gradient as it is with "
+        "jaxcso.run."
     ),
     "not_finite": (
         "The objective or its gradient is not finite. Check the data for NaN, start inside the objective's domain, and "
@@ -71,6 +74,21 @@ class Search:
     def unknown(self) -> np.ndarray:
         return np.full(self.coordinates.size, np.inf)
 
+    def sampling_budget(self) -> int:
+        budget = self.budget = self.budget or (DEFAULT_BUDGET if self.tolerance is None else _BUDGET_FOR_TOLERANCE)
+        if self.bar is not None and self.tolerance is None:
+            self.bar.reset(budget)
+        return budget
+
+    def fail_for_budget(self, state: str, needed: float, remedy: str = "") -> NoReturn:
+        if not remedy and np.isinf(needed):
+            remedy = "The stored inner samples leave a bias above it, which no draw removes. Raise tolerance."
+        remedy = remedy or (
+            f"That needs about {needed:.1e} draws, and the budget is {self.budget:,}. Pass budget={needed:.1e}, or "
+            "raise tolerance."
+        )
+        fail("budget", message=f"After {self.samples:,.0f} draws, {state}. {remedy}")
+
     def is_within_tolerance(self) -> bool:
         return self.tolerance is not None and self.error is not None and bool((self.error <= self.tolerance).all())
 
@@ -88,7 +106,7 @@ class Search:
         """One more row of the history, at the answer so far."""
         row = {"step": len(self._rows), "samples": round(self.samples), "value": float(self.value)}
         row |= {"gradient_norm": float(np.linalg.norm(gradient))}
-        self._rows.append(row | ({"x": self.x} if self.x.size <= MOST_RECORDED_ENTRIES else {}))
+        self._rows.append(row | ({"x": self.x} if self.x.size <= _MOST_RECORDED_ENTRIES else {}))
         if self.bar is not None:
             self.bar.set_postfix(value=f"{self.value:.6g}", refresh=False)
         if self.callback is not None:

@@ -34,8 +34,8 @@ def grouped(
         F(x) = \frac{1}{n} \sum_{i=1}^n f\big(x, p_i, \mathbb{E}_{s \mid i}\, g(x, p_i, s)\big)
 
     :math:`p_i` is row :math:`i` of ``points``, and its samples :math:`s` are taken as independent draws. They are read
-    without replacement, so :func:`jaxcso.minimize` and :func:`jaxcso.jackknife` cancel the bias that a small group's mean
-    would leave. A group of one sample keeps its bias, and a warning names such groups.
+    without replacement, so :func:`jaxcso.minimize` and :func:`jaxcso.jackknife` cancel the bias that a small group's
+    mean would leave. A group of one sample keeps its bias, and a warning names such groups.
 
     xi is a point's row number, so :func:`jaxcso.sox` and :func:`jaxcso.msvr` take ``jnp.arange(n)`` as their points.
 
@@ -74,8 +74,8 @@ def grouped(
     counts = np.bincount(members, minlength=count)
     if (counts == 0).any():
         raise ValueError(
-            f"groups gives no sample to {_listed(counts == 0)} of points. Leave such rows out, and number the others from "
-            "0, as np.unique(labels, return_inverse=True)[1] does."
+            f"groups gives no sample to {_listed(counts == 0)} of points. Leave such rows out, and number the others "
+            "from 0, as np.unique(labels, return_inverse=True)[1] does."
         )
     if (counts == 1).any():
         warnings.warn(
@@ -107,7 +107,7 @@ def grouped(
 
 
 def _uniform_row(key: chex.PRNGKey, count: int) -> jax.Array:
-    """From a word's top bits, which strata spread evenly. `randint` takes the low ones, and serves for what is left over."""
+    """From a word's top bits, which strata spread evenly. `randint`, on the low ones, fills the remainder."""
     first, second = jax.random.split(key)
     row = jax.random.bits(first, (), jnp.uint32) // jnp.uint32((2**32 - 1) // count)
     return jnp.where(row < count, row.astype(jnp.int32), jax.random.randint(second, (), 0, count, jnp.int32))

@@ -11,8 +11,8 @@ import optax
 import pytest
 
 import jaxcso
-from jaxcso._tracing.program import Program
 from jaxcso._backend.programs import programs_of
+from jaxcso._tracing.program import Program
 from tests.support import KEY, assert_close
 
 SIZE = 1_000_000

@@ -1,0 +1,104 @@
+"""What the groups of draws say of the minimum, in the pilot's model: its place, its error and the best inner size."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcso.minimizing._groups import Group, Pool, bound
+from jaxcso.minimizing._pilot import PARTS, Model
+from jaxcso.minimizing._regions import Region
+from jaxcso.minimizing._sources import CORRECTION, ESTIMATE, INNER_NOISE, REFINEMENT
+
+
+class Errors(NamedTuple):
+    total: np.ndarray
+    noise: np.ndarray  # the part that falls with more draws,
+    lasting: np.ndarray  # and the part that nothing removes
+    of_value: float
+
+
+class Fit:
+    """Each group's gradient is carried by the model to one x. `target` is where the model of their mean is least."""
+
+    def __init__(self, groups: Sequence[Group], model: Model, region: Region, x: np.ndarray) -> None:
+        self._model, self._region, self._x = model, region, x
+        self._blur = 0.15 + 1.5 * model.blur  # a bound on the model's relative error
+        self._take(groups)
+        # Early groups may have been measured too far away for the model to carry.
+        drifts = self.pool.weights * ((self._drifts @ model.whitening) ** 2).sum(axis=1)
+        shares, drifts = (
+            np.cumsum(each[::-1])[::-1][: len(groups) - PARTS + 1] for each in (self.pool.weights, drifts)
+        )
+        noise = Pool(groups[-PARTS:]).square(self._gradients[-PARTS:] @ model.whitening)[1] * shares[-1]
+        if first := int(np.argmin((4 * noise + drifts) / shares)):
+            self._take(groups[first:])
+
+    def _take(self, groups: Sequence[Group]) -> None:
+        places, metric = np.stack([group.x for group in groups]), self._model.metric
+        self.pool = Pool(groups)
+        self._gradients = self.pool.terms[:, ESTIMATE, 1:] + (self._x - places) @ metric.matrix
+        self.target = self._region.least(self._x, self.pool.mean(self._gradients), metric)
+        self._places, self._drifts = places, self._blur * (self.target - places) @ metric.matrix
+
+    def gradient(self, x: np.ndarray) -> np.ndarray:
+        return self.pool.mean(self._gradients) + self._model.metric.times(x - self._x)
+
+    def value(self, x: np.ndarray) -> float:
+        """The draws flatter their own minimiser by as much as it misses the true minimum."""
+        return float(self.pool.mean(self._values(x)[0])) + 2 * self._expected_gap
+
+    def errors(self, epsilon: float) -> Errors:
+        """At the target."""
+        pool, model, x = self.pool, self._model, self.target
+        biases = np.stack([self._bias_factor * pool.mean(pool.terms[:, REFINEMENT]), pool.lasting_bias()])[:, 1:]
+        noises = np.vstack([pool.quantile * pool.scatter(self._gradients), (self._drifts.T * pool.weights**0.5).T])
+        pushes = np.vstack([np.linalg.qr(noises, mode="r"), biases])  # as few rows as give the same covariance
+        moves = self._region.response(x, gradient := self.gradient(x), model.metric, pushes)
+        noise, rounding = np.linalg.norm(moves[:-2], axis=0), 4 * epsilon * np.abs(x)
+        is_pinned = (noise <= rounding.max()) & (gradient != 0)  # by the region, however flat the objective is
+        is_open = model.survey.touched_by(model.flat, 0.1) & ~is_pinned
+        total = np.where(is_open, np.inf, bound(noise, moves[-2] + moves[-1]) + rounding)
+
+        values, rises = self._values(x)
+        factor = pool.bias_per_refinement(pool.terms[:, CORRECTION, :1], pool.terms[:, REFINEMENT, :1])
+        value_bias = abs(factor * pool.mean(pool.terms[:, REFINEMENT, 0])) + abs(pool.lasting_bias()[0])
+        value_bias += ((biases @ model.whitening) ** 2).sum()
+        of_model = self._blur * pool.mean(rises) + 2 * self._expected_gap
+        value_noise = np.hypot(pool.quantile * np.linalg.norm(pool.scatter(values)), of_model)
+        return Errors(total, noise, moves[-1], float(bound(value_noise, value_bias)) + 4 * epsilon * abs(self.value(x)))
+
+    def best_block(self, now: int, blocks: list[int], cost: Callable[[int], float], points: int, left: float) -> int:
+        """The one with the least expected gap at the end. A change forfeits the mean so far, so must gain clearly."""
+        pool, white, factor = self.pool, self._model.whitening, self._bias_factor
+        variance = pool.square(self._gradients @ white)[1] * points
+        inner = min(pool.square(pool.terms[:, INNER_NOISE, 1:] @ white)[1] * points, variance)
+        refinement, doubt = pool.square(pool.terms[:, REFINEMENT, 1:] @ white)
+        # More inner draws need a bias that is seen, and fewer need one that is ruled out.
+        seen, possible = max(refinement - doubt * (1 + 4 / white.shape[1] ** 0.5), 0), refinement + 2 * doubt
+
+        def gap(block: int) -> float:
+            ratio, draws = block / now, left + (block == now) * points * cost(block)
+            noise = (variance - inner + inner / ratio ** (1 if ratio >= 1 else 1.5)) * cost(block) / draws
+            decay = min(factor / (1 + factor) + 0.05, 0.95) ** math.log2(ratio)
+            bias = (seen if ratio >= 1 else possible) * (factor * decay) ** 2
+            return (noise + 3 * bias) * (1 if block == now else 1.25)
+
+        return min([now, *blocks], key=gap)
+
+    @functools.cached_property
+    def _expected_gap(self) -> float:
+        return self.pool.square(self._gradients @ self._model.whitening)[1] / 2
+
+    @functools.cached_property
+    def _bias_factor(self) -> float:
+        corrections, refinements = (self.pool.terms[:, term, 1:] for term in (CORRECTION, REFINEMENT))
+        return self.pool.bias_per_refinement(corrections @ self._model.whitening, refinements @ self._model.whitening)
+
+    def _values(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's value, carried to x; and how much of that is the model's."""
+        terms, offsets = self.pool.terms[:, ESTIMATE], x - self._places
+        rises = (offsets @ self._model.metric.matrix * offsets).sum(axis=1) / 2
+        return terms[:, 0] + (terms[:, 1:] * offsets).sum(axis=1) + rises, rises
