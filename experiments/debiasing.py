@@ -1,7 +1,7 @@
 """Stratified draws, the jackknife and MLMC against BSGD, at equal draws and at equal time.
 
 Every method tunes its m and its step size on seeds of its own. BSGD is then also given the best of its m on the
-reported seeds, so that luck in tuning cannot favour the others.
+reported seeds, so that luck in tuning cannot favour the others. `minimize` is given the budget alone.
 """
 
 import dataclasses
@@ -23,8 +23,10 @@ LABELS = {
     "mlmc": "MLMC",
     "stratified-bsgd": "stratified BSGD",
     "stratified-jackknife": "stratified jackknife",
+    "minimize": "minimize, untuned",
 }
 CHALLENGER = "stratified-jackknife"
+IN_LONG_RUNS = ("bsgd", CHALLENGER, "minimize")
 # The middle of a method's three m, as a multiple of BSGD's. For MLMC it is the size of the top level.
 SIZE_FACTORS = {"bsgd": 1, "jackknife": 1 / 4, "mlmc": 2, "stratified-bsgd": 1 / 4, "stratified-jackknife": 1 / 8}
 MLMC_BASE = 8
@@ -132,9 +134,16 @@ def trial(settings: Settings, seed: jax.Array, *, problem: str, method: str, m: 
     return {problem: result.params}
 
 
+def untuned(settings: Settings, seed: int, *, problem: str, method: str, budget: int) -> harness.Run:
+    own, (start_key, key) = task(problem), jax.random.split(jax.random.key(seed))
+    return own.score(jaxcso.minimize(own.problem, own.start(start_key), key=key, budget=budget, throw=False).params)
+
+
 def tuned(study: harness.Study[Settings], cell: harness.Cell) -> harness.Result:
     """The method at its best settings for this problem and budget."""
     own, settings = task(cell["problem"]), study.settings
+    if cell["method"] == "minimize":
+        return study.sweep(untuned, [cell])[0]
     seeds, tuning_seeds = (-(-settings.seeds // 4), 1) if own.is_network else (settings.seeds, settings.tuning_seeds)
     # A small step leaves a little of the start. Only BSGD may cancel its bias with that.
     least_rate = own.rates[1] if own.overshoots and cell["method"] != "bsgd" else 0.0
@@ -176,7 +185,7 @@ def mean_and_error(result: harness.Result) -> tuple[float, float]:
 def row(result: harness.Result, baseline: harness.Result | None) -> dict[str, Any]:
     cell, (gap, error) = result.cell, mean_and_error(result)
     entries = {"problem": cell["problem"], "draws": f"{cell['budget']:,}", "method": LABELS[cell["method"]]}
-    entries |= {"m": cell["m"], "rate": cell["rate"], "gap": f"{gap:.2e} ± {error:.1e}"}
+    entries |= {"m": cell.get("m", ""), "rate": cell.get("rate", ""), "gap": f"{gap:.2e} ± {error:.1e}"}
     if diverged := np.sum(~np.isfinite(result.final("gap"))):
         entries["gap"] += f" ({diverged} diverged)"
     elif baseline is not None and baseline is not result:
@@ -204,7 +213,8 @@ def figure(results: list[harness.Result], settings: Settings) -> Figure:
 
 def at_equal_draws(study: harness.Study[Settings], problem: str, budget: int) -> dict[str, harness.Result]:
     settings = study.settings
-    methods = [name for name in settings.methods if budget == settings.budget or name in ("bsgd", CHALLENGER)]
+    methods = [name for name in settings.methods if budget == settings.budget or name in IN_LONG_RUNS]
+    methods = [name for name in methods if name != "minimize" or not task(problem).is_network]  # its x is too large
     if "mlmc" in methods and problem not in settings.in_depth:
         print(f"MLMC is left out on {problem}; add that problem to --in-depth to run it", flush=True)
         methods.remove("mlmc")

@@ -31,6 +31,8 @@ LABELS = {
     "prior-stratified": "prior, stratified",
     "laplace": "Laplace",
     "laplace-stratified": "Laplace, stratified",
+    "prior-minimize": "prior, by minimize",
+    "laplace-minimize": "Laplace, by minimize",
 }
 SCORE_SEEDS = {"validation": 2**30, "test": 2**30 + 1, "final": 2**30 + 2}
 FINAL_SETS = 10
@@ -45,8 +47,8 @@ class Settings(harness.Settings):
     scored_points: int = harness.option(10_000, "outer points in each bound", quick=5000)
 
     def __post_init__(self) -> None:
-        if min(self.budgets) < 2000:
-            raise ValueError("--budgets must pay for several steps of the largest m; pass 2000 or more")
+        if min(self.budgets) < 3000:
+            raise ValueError("--budgets must pay for several steps of the largest m; pass 3000 or more")
 
 
 def concentration(times: jax.Array, theta: jax.Array) -> jax.Array:
@@ -165,6 +167,21 @@ def trial(settings: Settings, seed: jax.Array, *, method: str, m: int, budget: i
     return {"times": result.params, "scored_points": settings.scored_points}
 
 
+@functools.cache
+def shared_problem(source: str) -> jaxcso.CSOProblem:
+    """It keeps the programs that `minimize` compiles."""
+    return build_problem(source)
+
+
+def untuned(settings: Settings, seed: int, *, method: str, budget: int) -> harness.Run:
+    problem, key = shared_problem(method.partition("-")[0]), jax.random.key(seed)
+    with harness.Stopwatch() as watch:
+        result = jaxcso.minimize(problem, START, key=key, budget=budget, bounds=(0, LAST_HOUR), throw=False)
+    run = score({"times": result.params, "scored_points": settings.scored_points})
+    run |= {"bounded_times": np.isfinite(result.error).sum(), "gain": -result.value, "gain_error": result.value_error}
+    return run | {"wall_seconds": watch.wall_seconds, "cpu_seconds": watch.cpu_seconds}
+
+
 def both_bounds(settings: Settings, times: np.ndarray) -> dict[str, str]:
     """On draws that chose nothing, with the standard error from several sets of them."""
     row = {}
@@ -201,13 +218,16 @@ def main(argv: list[str]) -> None:
         sizes = SIZES[cell["method"].partition("-")[0]]
         return harness.grid(m=sizes[:1] if study.quick else sizes, rate=RATES)
 
-    cells = harness.grid(method=settings.methods, budget=sorted(settings.budgets))
+    every = harness.grid(method=settings.methods, budget=sorted(settings.budgets))
+    cells = [cell for cell in every if not cell["method"].endswith("minimize")]
     # The jackknife halves its m, and the smallest budget must pay for a step.
     widen = {"rate": harness.Axis(), "m": harness.Axis(least=2, most=LARGEST_SIZE, safer=None)}
     results = study.sweep(trial, study.tune(trial, cells, candidates, score="validation", maximise=True, widen=widen))
+    results += study.sweep(untuned, [cell for cell in every if cell not in cells])
     rows = [
         {"inner draws from": LABELS[result.cell["method"]], "draws": f"{result.cell['budget']:,}"}
-        | {"m": result.cell["m"], "rate": result.cell["rate"], "nats": result.summary("lower", ".3f")}
+        | {"m": result.cell.get("m", ""), "rate": result.cell.get("rate", "")}
+        | {"nats": result.summary("lower", ".3f")}
         | {"seconds": result.mean(harness.time_axis()[0])}
         for result in results
     ]

@@ -9,13 +9,12 @@ import numpy as np
 from jaxcso.minimizing._descent import Descent, Point, Unbounded
 from jaxcso.minimizing._differences import contradicts
 from jaxcso.minimizing._exact import Exact
-from jaxcso.minimizing._metrics import Limited, Metric, first_guess
+from jaxcso.minimizing._metrics import Limited, Metric
 from jaxcso.minimizing._search import FLAT, Search, fail
 from jaxcso.minimizing._verdict import judge
 from jaxcso.minimizing._walk import MOST_SURVEYED, ROUNDING, Walk
 
-_MOST_ROUNDS = 100
-_ROUND, _TRIAL = 100, 10  # steps between looks at the scales of a large x, and steps that compare two scales
+_MOST_ROUNDS, _MOST_STEPS = 100, 20_000
 _MOST_SCANNED = 4  # entries of x
 _SCAN = (1 / 8, 1 / 4, 1 / 2, 1, 2)
 _UNSETTLED = "The search did not settle. Start nearer, or pass budget to take the best point within so many draws."
@@ -29,15 +28,14 @@ def minimise_exactly(exact: Exact, search: Search, key: jax.Array) -> str:
             f"most {MOST_SURVEYED}. Leave it out, and pass budget or callback to stop early."
         )
     walk = Walk(exact, search, key)
-    point = walk.start("x0")
-    metric = first_guess(walk.descent.units, point.gradient, dense=walk.is_small)
     try:
-        return (_minimise_small if walk.is_small else _minimise_large)(walk, point, metric)
+        return (_minimise_small if walk.is_small else _minimise_large)(walk, walk.start("x0"))
     except Unbounded:
         fail("unbounded")
 
 
-def _minimise_small(walk: Walk, point: Point, metric: Metric) -> str:
+def _minimise_small(walk: Walk, point: Point) -> str:
+    metric: Metric = Limited(walk.descent.units, point.gradient)
     search, tolerance, verdict, idle, may_scan = walk.search, walk.search.tolerance, None, 0, True
     for number in range(_MOST_ROUNDS):
         short = None if tolerance is None else tolerance / 4 / 16**number
@@ -47,7 +45,7 @@ def _minimise_small(walk: Walk, point: Point, metric: Metric) -> str:
             may_scan, lower = False, _lower_valley(walk, point)
             if lower is not None:
                 walk.move_to(point := lower)
-                metric, verdict = first_guess(walk.descent.units, point.gradient, dense=True), None
+                metric, verdict = Limited(walk.descent.units, point.gradient), None
                 continue
         idle = 0 if verdict is None or walk.is_lower(point, before) else idle + 1
         if verdict is not None and idle and (idle > 1 or (moved <= verdict.floor).all()):
@@ -107,52 +105,33 @@ def _floor_below(walk: Walk, point: Point) -> Point | None:
     """None if the way down has no end, or leads to points that fail."""
     descent = Descent(walk.at, walk.coordinates, walk.region)
     with contextlib.suppress(Unbounded):
-        steps = descent.steps(point, first_guess(descent.units, point.gradient, dense=True))
+        steps = descent.steps(point, Limited(descent.units, point.gradient))
         *_, floor = point, *itertools.islice(steps, 100)
         return None if descent.blocked_by else floor
     return None
 
 
-def _minimise_large(walk: Walk, point: Point, metric: Metric) -> str:
-    """Each round tries fresh scales for the entries, and keeps them if they gain more."""
+def _minimise_large(walk: Walk, point: Point) -> str:
+    """Until a fresh start gains nothing."""
     if not point.gradient.any():
         walk.differences(point).chord(walk.descent.units / 16)  # it feels for the edges of the plateau
         if (best := walk.objective.best) is None or not walk.is_lower(best, point):
             walk.search.error = walk.search.unknown()
             return "converged"
         walk.move_to(point := best)
-        metric = first_guess(walk.descent.units, point.gradient, dense=False)
-    for _ in range(_MOST_ROUNDS):
-        first, (late, ended) = point, walk.descend(point, metric, _ROUND - _TRIAL)
-        middle, ended = (late, ended) if ended else walk.descend(late, metric, _TRIAL)
-        blocked_by = walk.descent.blocked_by
-        if ended and not walk.descent.noise:
-            walk.differences(middle)
-        point, _ = walk.descend(middle, rescaled := _rescaled(walk, middle), _TRIAL)
-        metric = rescaled if middle.value - point.value > late.value - middle.value else metric
-        if not walk.is_lower(point, middle if ended else first):
+    for number in range(_MOST_ROUNDS):
+        before, (point, ended) = point, walk.descend(point, Limited(walk.descent.units, point.gradient), _MOST_STEPS)
+        if not ended:
+            fail("line_search", message=_UNSETTLED)
+        if number and not walk.is_lower(point, before):
             break
+        if not number:
+            walk.differences(point)
     else:
         fail("line_search", message=_UNSETTLED)
-    if blocked_by:
-        fail(*blocked_by, first=_BLOCKED)
+    if walk.descent.blocked_by:
+        fail(*walk.descent.blocked_by, first=_BLOCKED)
     step = 1e-3 * walk.sizes(point.x) * np.sign(point.gradient) * ~walk.region.held(point.x, point.gradient)
     if contradicts(walk.inside, point, step, walk.descent.resolution(point.value)):
         fail("not_a_gradient")
     return "converged"
-
-
-def _rescaled(walk: Walk, point: Point) -> Limited:
-    """Scales in which random steps change every entry of the gradient alike."""
-    random, scales, level = np.random.default_rng(0), walk.sizes(point.x) * walk.coordinates.epsilon**0.25, None
-    for _ in range(6):
-        probes = [walk.inside(point.x + scales * random.choice([-1, 1], scales.size)) for _ in range(2)]
-        if any(probe.doubts for probe in probes):
-            scales, level = scales / 16, None
-            continue
-        energies = scales * np.sqrt(np.mean([(probe.gradient - point.gradient) ** 2 for probe in probes], axis=0))
-        if not energies.any():
-            break
-        level = level or np.median(energies[energies > 0])
-        scales = scales * np.sqrt(level / np.clip(energies, level / 256, level * 256))
-    return Limited((level or 1.0) / scales**2)

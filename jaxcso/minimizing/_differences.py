@@ -26,6 +26,10 @@ class Chord(NamedTuple):
     def clarity(self) -> float:
         return -1.0 if np.isinf(self.blur) else self.signal / (self.blur or 1.0)
 
+    @property
+    def is_clear(self) -> bool:
+        return self.is_kink or self.clarity >= 2
+
 
 class Survey:
     """The Hessian in a basis of chords, each scaled so that its signal is about 1."""
@@ -37,7 +41,8 @@ class Survey:
         self.parts = self.steps.T @ (np.stack([chord.changes for chord in chords], axis=-1) / self.sizes)
         self.blurs = np.array([0 if chord.is_kink else chord.blur for chord in chords]) / self.sizes**2
         # Of the entries of x. They come from the first survey, whose chords follow the axes.
-        self.units = np.abs(self.steps).max(axis=1) + 1e-300 if units is None else units
+        self.units = np.abs(self.steps).max(axis=1) if units is None else units
+        self.units[self.units == 0] = 1
 
     @property
     def spans(self) -> np.ndarray:
@@ -93,15 +98,16 @@ class Differences:
         """Along these columns. Where they do not show each curvature to a share `clarity`, then along its modes."""
         found = Survey([self.chord(step) for step in steps.T])
         for _ in range(passes - 1):
-            moving = [chord for chord in found.chords if chord.changes.any()]
-            if len(moving) < 2:
+            clear = [chord for chord in found.chords if chord.is_clear]
+            if len(clear) < 2:
                 break
-            curvatures, blurs, directions = (part := Survey(moving)).modes()
+            curvatures, blurs, modes = (part := Survey(clear)).modes()
             if not part.has_kink and (blurs <= clarity * np.abs(curvatures)).all():
                 break
             lengths = np.median(part.sizes) / np.sqrt(np.clip(np.abs(curvatures), _LEAP**-2.0, None))
-            still = [chord for chord in found.chords if not chord.changes.any()]
-            found = Survey([self.chord(step) for step in (part.steps @ directions * lengths).T] + still, found.units)
+            lengths *= _LEAP if part.has_kink else 1  # a kink shows only when a chord has been shortened
+            turned = [self.chord(step) for step in (part.steps @ modes * lengths).T]
+            found = Survey(turned + [chord for chord in found.chords if not chord.is_clear], found.units)
         return found
 
     def chord(self, step: np.ndarray) -> Chord:
@@ -109,7 +115,7 @@ class Differences:
         low, high, length = 0.0, np.inf, 1.0
         best = last = Chord(step, np.zeros_like(self.centre.gradients), 0.0, np.inf)
         leap = _LEAP if self.centre.gradient @ step else 4  # on a plateau, a valley must not be leapt over
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MOST_TRIES if len(self.centre.values) == 1 or leap == 4 else _MOST_TRIES // 2):
             chord, noise, bend, wanted = self._measure(length * step)
             factor = np.clip(wanted / chord.signal, 1 / _LEAP, _LEAP) if chord.signal else leap
             is_bent = bend > self.straightness * chord.signal + _VISIBLE * noise or np.isinf(chord.blur)
@@ -160,7 +166,7 @@ def _is_jump(chord: Chord, longer: Chord, noise: float) -> bool:
     """Whether the slope changes as much over this chord as over a much longer one."""
     shrinkage = np.abs(chord.step).max() / (np.abs(longer.step).max() or np.nan)
     is_whole = 0.5 < chord.signal / shrinkage / (longer.signal or np.nan) < 2
-    return len(chord.changes) == 1 and shrinkage < 0.1 and is_whole and chord.signal > 16 * _VISIBLE * noise
+    return len(chord.changes) == 1 and shrinkage < 0.1 and is_whole and chord.signal > 2 * _VISIBLE * noise
 
 
 def contradicts(function: Callable[[np.ndarray], Point], centre: Point, step: np.ndarray, noise: float) -> bool:

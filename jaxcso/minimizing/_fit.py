@@ -25,7 +25,7 @@ class Fit:
 
     def __init__(self, groups: Sequence[Group], model: Model, region: Region, x: np.ndarray) -> None:
         self._model, self._region, self._x = model, region, x
-        self._blur = 0.15 + 1.5 * model.blur  # a bound on the model's relative error
+        self._blur = max(0.15 + 1.5 * model.blur, model.flat.size > 0)  # a bound on the model's relative error
         self._take(groups)
         # Early groups may have been measured too far away for the model to carry.
         drifts = self.pool.weights * ((self._drifts @ model.whitening) ** 2).sum(axis=1)

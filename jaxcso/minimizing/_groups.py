@@ -59,15 +59,11 @@ class Tail:
 
     def is_heavy(self, *, surely: bool = False) -> bool:
         """By Hill's estimate, and by the same among the very largest, which a rare event of bounded size passes."""
-        if self._count < 10 * _EXTREMES:
+        if (count := min(_EXTREMES, self._count // 50)) < 10:
             return False
-        logs = np.log(np.maximum(self._extremes, 1e-3))
-        shape, top = logs[1:].mean(axis=0) - logs[0], logs[-10:].mean(axis=0) - logs[-11]
-        return bool(
-            (
-                (shape > _HEAVIEST_TAIL * (1.25 if surely else 1)) & (top > _HEAVIEST_TAIL * (0.8 if surely else 0.5))
-            ).any()
-        )
+        logs, limit = np.log(np.maximum(self._extremes, 1e-3)), _HEAVIEST_TAIL * (_EXTREMES / count) ** 0.25
+        shape, top = (logs[-some:].mean(axis=0) - logs[-some - 1] for some in (count, 10))
+        return bool(((shape > limit * (1.25 if surely else 1)) & (top > limit * (0.8 if surely else 0.5))).any())
 
 
 def measure(

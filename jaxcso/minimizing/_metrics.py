@@ -6,11 +6,16 @@ from typing import TypeAlias
 import numpy as np
 
 _MEMORY = 20
+_DECAY, _MOST_CHANGE = 0.7, 4  # of what is known of an entry's scale, and of that scale, in one step
 
 
 class Dense:
-    def __init__(self, matrix: np.ndarray, *, is_guess: bool = False) -> None:
-        self.matrix, self.is_guess = matrix, is_guess
+    """It starts from a measured Hessian. Unlike L-BFGS, it finds a minimum at which several kinks meet."""
+
+    is_guess = False
+
+    def __init__(self, matrix: np.ndarray) -> None:
+        self.matrix = matrix
 
     @property
     def diagonal(self) -> np.ndarray:
@@ -27,36 +32,38 @@ class Dense:
         return result
 
     def learn(self, step: np.ndarray, change: np.ndarray) -> None:
-        if not step @ change > 0:
-            return
-        if self.is_guess:
-            self.matrix, self.is_guess = self.matrix * (step @ change) / (step @ self.times(step)), False
         product = self.times(step)
-        if step @ product > 0:
+        if step @ change > 0 and step @ product > 0:
             matrix = self.matrix + np.outer(change, change / (step @ change))
             matrix -= np.outer(product, product / (step @ product))
             self.matrix = matrix if (np.diag(matrix) > 0).all() and np.isfinite(matrix).all() else self.matrix
 
 
 class Limited:
-    """L-BFGS: a diagonal, corrected by the last few steps."""
+    """L-BFGS, on a diagonal that follows how much each entry of the gradient changes for its own steps.
 
-    def __init__(self, diagonal: np.ndarray) -> None:
-        self.diagonal, self.is_guess = diagonal, True
+    So entries in other units, and log penalties whose slopes fade at different rates, all move at their own pace.
+    """
+
+    def __init__(self, units: np.ndarray, gradient: np.ndarray) -> None:
+        """The first step moves no entry by more than half its unit."""
+        self.diagonal, self.is_guess = (2 * np.abs(gradient * units).max() or 1.0) / units**2, True
+        self._squares = np.zeros((2, units.size))  # of the recent steps, and of their changes
         self._pairs: collections.deque[tuple[np.ndarray, np.ndarray]] = collections.deque(maxlen=_MEMORY)
-        self._terms: list[tuple[np.ndarray, np.ndarray]] | None = None  # of the matrix itself, made when needed
+        self._terms: np.ndarray | None = None  # of the matrix itself: rows that add to it, and rows that take away
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         if self._terms is None:
-            self._terms = []
-            for step, change in self._pairs:
-                product = self.times(step)
-                self._terms.append((change / np.sqrt(step @ change), product / np.sqrt(step @ product)))
-        return self.diagonal * vector + sum(a * (a @ vector) - b * (b @ vector) for a, b in self._terms)
+            self._terms = np.zeros((2, len(self._pairs), vector.size))
+            for number, (step, change) in enumerate(self._pairs):
+                if step @ (product := self.times(step)) > 0:
+                    self._terms[:, number] = change / np.sqrt(step @ change), product / np.sqrt(step @ product)
+        added, taken = self._terms
+        return self.diagonal * vector + added @ vector @ added - taken @ vector @ taken
 
     def solve(self, right: np.ndarray, free: np.ndarray) -> np.ndarray:
-        pairs = list(self._pairs) if free.all() else [(step * free, change * free) for step, change in self._pairs]
-        pairs = [(step, change, step @ change) for step, change in pairs if step @ change > 0]
+        masked = self._pairs if free.all() else [(step * free, change * free) for step, change in self._pairs]
+        pairs = [(step, change, step @ change) for step, change in masked if step @ change > 0]
         result, shares = right * free, []
         for step, change, curvature in reversed(pairs):
             shares.append(step @ result / curvature)
@@ -67,17 +74,18 @@ class Limited:
         return result
 
     def learn(self, step: np.ndarray, change: np.ndarray) -> None:
-        if step @ change > 0:
-            moved = change * (step != 0)  # an entry that a bound holds says nothing of the scale
-            self.diagonal = self.diagonal * (moved @ (moved / self.diagonal)) / (step @ change)
+        curvature, felt = step @ change, change * (step != 0)  # an entry that did not move says nothing of its scale
+        if not felt.any():
+            return
+        weight = curvature if curvature > 0 else np.abs(step) @ np.abs(change)
+        self._squares = _DECAY * self._squares + np.square([step, felt]) / weight
+        known, self._terms = (self._squares > 0).all(axis=0), None
+        ratios = np.sqrt(self._squares[1, known] / self._squares[0, known]) / self.diagonal[known]
+        self.diagonal[known] *= np.clip(ratios / np.median(ratios), 1 / _MOST_CHANGE, _MOST_CHANGE)
+        if curvature > 0:
+            self.diagonal *= felt @ (felt / self.diagonal) / curvature
             self._pairs.append((step, change))
-            self._terms, self.is_guess = None, False
+            self.is_guess = False
 
 
 Metric: TypeAlias = Dense | Limited
-
-
-def first_guess(units: np.ndarray, gradient: np.ndarray, *, dense: bool) -> Metric:
-    """One whose first step moves no entry by more than half its unit."""
-    diagonal = (2 * np.abs(gradient * units).max() or 1.0) / units**2
-    return Dense(np.diag(diagonal), is_guess=True) if dense else Limited(diagonal)

@@ -10,7 +10,7 @@ from jaxcso._core import trees
 from jaxcso.minimizing._descent import Descent, Point
 from jaxcso.minimizing._differences import Differences, Survey, contradicts, standard_error
 from jaxcso.minimizing._groups import Group, Tail, measure
-from jaxcso.minimizing._metrics import Dense, first_guess
+from jaxcso.minimizing._metrics import Dense, Limited
 from jaxcso.minimizing._regions import Region
 from jaxcso.minimizing._search import Search, fail
 from jaxcso.minimizing._sources import CORRECTION, ESTIMATE, Place, Sampler
@@ -37,6 +37,10 @@ class Model:
     def _to_chords(self) -> np.ndarray:
         survey = self.survey
         return np.linalg.pinv(survey.steps * survey.sizes / survey.units[:, None], 1e-6) / survey.units * ~self.held
+
+    @property
+    def is_hazy(self) -> bool:
+        return self.blur > 0.2 or self.flat.size > 0
 
     def distance(self, step: np.ndarray) -> float:
         """In chords."""
@@ -65,14 +69,14 @@ class Sample:
             self._lowest = point
         return point
 
-    def minimise(self, x: np.ndarray) -> Model:
+    def minimise(self, x: np.ndarray, model: Model | None = None) -> Model:
         """As far as the sample's noise makes worth while. The model's centre is the minimiser."""
-        region, model = self._search.region, None
+        region = self._search.region
         descent = Descent(functools.partial(self.at, plain=True), self._coordinates, region)
         if (point := descent.objective(x)).doubts:
             fail(*point.doubts, first="The objective fails at x0.")
-        metric = first_guess(descent.units, point.gradient, dense=True)
-        for _ in range(_MOST_ROUNDS):
+        metric = Dense(model.metric.matrix) if model else Limited(descent.units, point.gradient)
+        for number in range(_MOST_ROUNDS):
             start = point
             for point in itertools.chain([start], itertools.islice(descent.steps(start, metric), _MOST_STEPS)):
                 self._search.x, self._search.value = point.x, point.value
@@ -86,10 +90,9 @@ class Sample:
             self._check_gradient(point, model.survey)
             metric, lowest = Dense(model.metric.matrix), self._lowest or point
             distance = model.distance(region.least(point.x, point.gradient, metric) - point.x)
-            falls = point.values - lowest.values
-            if falls.mean() > 5 * standard_error(falls) + descent.resolution(point.value):
+            if _is_lower(lowest, point, descent):
                 point = lowest  # the chords have found a way off a plateau or a saddle
-            elif distance < 0.5:
+            elif distance < 0.5 or (number and not _is_lower(point, start, descent)):
                 break
         if descent.blocked_by and distance > 1:
             fail(*descent.blocked_by, first="The objective still falls towards points at which it fails.")
@@ -103,8 +106,9 @@ class Sample:
         held &= ~held.all()
         survey = differences.survey(steps[:, ~held], passes=2, clarity=0.15)
         curvatures, blurs, modes = survey.modes()
-        sizes = np.where(np.abs(curvatures) > 2 * blurs, np.abs(curvatures), np.maximum(2 * blurs, 0.05))
-        matrix, is_flat = survey.in_entries(modes * sizes @ modes.T), curvatures <= 2 * blurs
+        # Where the curvature is not known, a step errs on the short side.
+        sizes = np.where(is_flat := curvatures <= 2 * blurs, np.maximum(np.abs(curvatures) + 2 * blurs, 1), curvatures)
+        matrix = survey.in_entries(modes * sizes @ modes.T)
         # A held entry gets a curvature under which its own gradient would move it by its unit.
         own = (np.abs(gradient) + 1e-30) / self._coordinates.units()
         matrix += np.diag(np.where(held | (np.diag(matrix) <= 0), own, 1e-9 * np.diag(matrix)))
@@ -141,3 +145,8 @@ class Sample:
             step = length * chords @ random.normal(size=chords.shape[1]) / chords.shape[1]
             if contradicts(function, point, step, 4 * self._coordinates.epsilon * np.abs(point.values).max()):
                 fail("not_a_gradient")
+
+
+def _is_lower(point: Point, other: Point, descent: Descent) -> bool:
+    falls = other.values - point.values
+    return bool(falls.mean() > 5 * standard_error(falls) + descent.resolution(other.value))

@@ -12,9 +12,9 @@ import numpy as np
 from jaxcso.minimizing._descent import Unbounded
 from jaxcso.minimizing._fit import Errors, Fit
 from jaxcso.minimizing._groups import Drawer, Group, Tail, measure
-from jaxcso.minimizing._pilot import PARTS, Sample
+from jaxcso.minimizing._pilot import PARTS, Model, Sample
 from jaxcso.minimizing._search import DEFAULT_BUDGET, FLAT, Search, fail
-from jaxcso.minimizing._sources import Source
+from jaxcso.minimizing._sources import Place, Source
 
 MOST_ENTRIES = 1000
 _CHUNKS = 256  # in a budget, up to the default one
@@ -65,7 +65,10 @@ class Sampled:
                     return self._finish()
                 if is_look:
                     next_look = 1.4 * search.samples
-                    self._look(fit, errors)
+                    try:
+                        self._look(fit, errors)
+                    except Unbounded:
+                        fail("unbounded")
             self._draw_group()
 
     def _left(self) -> float:
@@ -74,6 +77,7 @@ class Sampled:
     def _use(self, block: int) -> None:
         """Begins the mean again, with this many inner draws in a block."""
         points = 2 ** round(math.log2(max(min(self.budget, DEFAULT_BUDGET) / _CHUNKS / self.source.cost(block), 1)))
+        points = max(points, min(math.ceil(self.fewest_points / PARTS), 128))
         self.block, self.sampler = block, self.source.sampler(self.drawer.key, points, block)
         self.groups: list[Group] = []
         self.tail, self._fewest_chunks = Tail(), math.ceil(self.fewest_points / PARTS / points)
@@ -93,15 +97,14 @@ class Sampled:
             self.sample = Sample(self.sampler, parts, search)
             search.spend(self.sample.cost)
             try:
-                self.model = self.sample.minimise(start)
+                self._start_from(self.sample.minimise(start))
                 break
             except Unbounded:  # so may be the mean of a few inner draws, where the objective is not
                 self._least_block = 2 * self.block
                 if not (blocks := self._blocks()) or self.block > 16 * _FIRST_BLOCK:
                     fail("unbounded")
                 self._use(blocks[-1])
-        search.x, search.measure_hessian = self.model.centre, lambda x: self.sample.hessian(x, self.model)
-        self.groups = self.sample.groups(search.x, self.tail)
+        search.measure_hessian = lambda x: self.sample.hessian(x, self.model)
 
     def _draw_group(self) -> None:
         """Groups grow with the mean, since a larger Latin hypercube has less noise for each draw."""
@@ -138,23 +141,27 @@ class Sampled:
                 self._give_up(needed)
 
     def _measure_curvature_anew(self, fit: Fit) -> bool:
-        """On the latest draws, if x has left the model, or if the model is hazy and a larger sample can be had."""
-        search, model, recent = (
-            self.search,
-            self.model,
-            [place for group in self.groups[::-1] for place in group.places],
-        )
-        count = max(self._fewest_chunks, round(self.sample.cost / self.sampler.cost / PARTS))  # chunks in a part
-        is_cheap = 8 * PARTS * count * self.sampler.cost * self.size <= 50 * self.budget
+        """On the latest draws, if x has left the model. A hazy model is replaced by a pilot on all the draws."""
+        search, model, places = self.search, self.model, [place for group in self.groups for place in group.places]
+        drawn, is_cheap = len(places) * self.sampler.cost, len(places) * self.sampler.cost * self.size <= 20 * self.budget
+        is_due = drawn >= 3 * self.sample.cost or self.sample.sampler is not self.sampler
+        if model.is_hazy and is_due and is_cheap:
+            self.sample = Sample(self.sampler, _dealt(self.groups), search)
+            self._start_from(self.sample.minimise(search.x, model))
+            return True
         is_released = (model.held & ~search.region.held(search.x, fit.gradient(search.x))).any()
-        if (model.blur > 0.2 or model.flat.size) and is_cheap and len(recent) >= 4 * PARTS * count:
-            count *= 4
-        elif len(recent) < PARTS * count or not (is_released or model.distance(search.x - model.centre) > 2):
+        if not (is_released or model.distance(search.x - model.centre) > 2):
             return False
-        sample = Sample(self.sampler, [recent[part * count :][:count] for part in range(PARTS)], search)
+        count = max(PARTS * self._fewest_chunks, round(self.sample.cost / self.sampler.cost))
+        sample = Sample(self.sampler, [places[-count:][part::PARTS] for part in range(PARTS)], search)
         if is_sound := not sample.at(search.x).doubts:
             self.sample, self.model = sample, sample.model(search.x, model)
         return is_sound
+
+    def _start_from(self, model: Model) -> None:
+        """The pilot's draws count too, as groups at its minimiser."""
+        self.model, self.search.x, self.tail = model, model.centre, Tail()
+        self.groups = self.sample.groups(model.centre, self.tail)
 
     def _draws_needed(self, fit: Fit, errors: Errors, tolerance: np.ndarray) -> float:
         """If the noise goes on falling like the root of the draws."""
@@ -174,3 +181,11 @@ class Sampled:
         if search.tolerance is not None and not search.is_within_tolerance():
             self._give_up(1.5 * self.budget * search.furthest_from_tolerance()[0] ** 2)
         return "budget" if search.tolerance is None else "tolerance"
+
+
+def _dealt(groups: list[Group]) -> list[list[Place]]:
+    """Whole groups, which are independent, in parts of about equal size."""
+    parts: list[list[Place]] = [[] for _ in range(PARTS)]
+    for group in sorted(groups, key=lambda group: -len(group.places)):
+        min(parts, key=len).extend(group.places)
+    return parts

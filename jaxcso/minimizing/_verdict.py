@@ -100,7 +100,7 @@ class _Root:
         """The entries for which nothing bounds the root."""
         survey, fuzz = self.survey, 30 * self.differences.epsilon**0.5
         if self.kinks:  # where several meet, the matrix may be singular by chance
-            is_lost = [not chord.is_kink and chord.clarity < 2 for chord in survey.chords]
+            is_lost = [not chord.is_clear for chord in survey.chords]
             return survey.touched_by(np.eye(len(is_lost))[:, is_lost], fuzz)
         is_open = survey.touched_by(self.modes[:, self.curvatures <= self.blurs], fuzz)
         if (is_far := _MARGIN * np.abs(self.step) > survey.spans).any():
