@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from scipy.special import expit
 import jaxcso
 from experiments import harness
 from experiments.data.ijcnn1 import COLUMNS, load_ijcnn1
-from experiments.data_cleaning.methods import METHODS, in_batches, make_estimator, scaled_rate
+from experiments.data_cleaning.methods import METHODS, in_batches, make_estimator, minimise, scaled_rate
 from experiments.data_cleaning.settings import Settings
 from experiments.optimizers import sgd
 
@@ -77,6 +78,31 @@ def select_penalties(settings: Settings, seed: int, *, method: str, step_size: f
     )
 
 
+def untuned(settings: Settings, seed: int, *, method: str) -> harness.Run:
+    inner, outer = (rows.reshape(-1, COLUMNS) for rows in load(settings.data_dir))
+    problem = jaxcso.BilevelProblem(
+        lambda x, weights, batch: jax.nn.softplus(-inner @ weights).mean() + jnp.exp(x) @ weights**2 / 2,
+        lambda x, weights, batch: jax.nn.softplus(-outer @ weights).mean(),
+        lambda x: jnp.zeros(COLUMNS),
+    )
+    rows = np.asarray(inner, float), np.asarray(outer, float)
+    return minimise(
+        problem,
+        jnp.full(COLUMNS, FIRST_LOG_PENALTY),
+        batches=sum(map(len, load(settings.data_dir))),
+        gradients=settings.ijcnn1_gradients,
+        evaluate=lambda result: exact_scores(result.params, *rows),
+    )[0]
+
+
+def race(results: dict[str, harness.Result]) -> dict[str, Any]:
+    """When `minimize` first passes the loss at which SABA ends."""
+    saba, own, seconds = results[METHODS["saba"]], results[METHODS["minimize"]], harness.time_axis()[0]
+    passed = np.flatnonzero(own.curves("validation_loss")[0] <= saba.mean("validation_loss"))
+    row = {"SABA's loss": f"{saba.mean('validation_loss'):.5f}", "SABA's seconds": saba.mean(seconds)}
+    return row | {"minimize's seconds": own.mean(seconds, passed[0]) if passed.size else "never"}
+
+
 def compare(study: harness.Study[Settings]) -> None:
     settings = study.settings
 
@@ -86,14 +112,16 @@ def compare(study: harness.Study[Settings]) -> None:
         grid = harness.grid(step_size=STEP_SIZES, rate=[scaled_rate(cell["method"], rate) for rate in RATES])
         return grid if settings.tune else grid[:1]
 
-    cells = harness.grid(method=settings.methods)
+    cells = harness.grid(method=[method for method in settings.methods if method != "minimize"])
     cells = study.tune(select_penalties, cells, candidates, score="tuning_score", seeds=2, widen=OPEN_AXES, records=1)
     results = {METHODS[result.cell["method"]]: result for result in study.sweep(select_penalties, cells)}
+    if "minimize" in settings.methods:  # it draws nothing, so one seed is all
+        (results[METHODS["minimize"]],) = study.sweep(untuned, [{"method": "minimize"}], seeds=1)
     rows = [
         {
             "method": name,
-            "step size": result.cell["step_size"],
-            "rate": result.cell["rate"],
+            "step size": result.cell.get("step_size", ""),
+            "rate": result.cell.get("rate", ""),
             "validation loss": result.summary("validation_loss", ".4f"),
             "squared hypergradient": result.summary("hypergradient", ".1e"),
             "seconds": result.mean(harness.time_axis()[0]),
@@ -101,6 +129,8 @@ def compare(study: harness.Study[Settings]) -> None:
         for name, result in results.items()
     ]
     study.table(f"Penalties for ijcnn1, after {settings.ijcnn1_budget:,} batches", rows)
+    if {"saba", "minimize"} <= set(settings.methods):
+        study.table("Time to SABA's loss", [race(results)])
     scores = {"hypergradient": "squared hypergradient"}
     study.plot(
         harness.progress_figure(results, scores, x="samples", log_x=True, title="Penalties for ijcnn1"), "ijcnn1"

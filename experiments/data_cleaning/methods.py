@@ -1,6 +1,6 @@
 """The stochastic methods that both parts compare, on data that is cut into fixed batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,9 +9,11 @@ import numpy as np
 import optax
 
 import jaxcso
+from experiments import harness
 
 PROBING = {"pzobo": "PZOBO-S", "pzobo-cv": "PZOBO-S, control variate"}  # only for an x with few entries
 METHODS = {"saba": "SABA", "soba": "SOBA", "amigo": "AmIGO", "stocbio": "stocBiO", "untuned": "no tuning"} | PROBING
+METHODS["minimize"] = "minimize"  # on all the rows at once, with no step size
 BATCH_SIZE = 50
 DIRECTIONS, SMOOTHING = 4, 0.01
 LOOP_STEPS = 10  # of the inner loop and of the linear solver, where a method has them
@@ -20,6 +22,27 @@ LOOP_STEPS = 10  # of the inner loop and of the linear solver, where a method ha
 def in_batches(rows: np.ndarray) -> jax.Array:
     """Add a leading axis of batches, and drop the rows that do not fill one."""
     return jnp.asarray(rows[: len(rows) // BATCH_SIZE * BATCH_SIZE].reshape(-1, BATCH_SIZE, *rows.shape[1:]))
+
+
+def minimise(
+    problem: jaxcso.BilevelProblem,
+    x0: jax.Array,
+    *,
+    batches: int,
+    gradients: int,
+    evaluate: Callable[[jaxcso.Minimum], Mapping[str, Any]],
+) -> tuple[harness.Run, jaxcso.Minimum]:
+    """`minimize` for so many gradients, scored off the clock after each step. Each counts as one pass of `batches`."""
+    steps: list[tuple[jaxcso.Minimum, dict[str, float]]] = []
+
+    def note(row: dict[str, Any], result: jaxcso.Minimum) -> bool:
+        steps.append((result, {"samples": batches * row["samples"]} | watch.read()))
+        return row["samples"] >= gradients
+
+    with harness.Stopwatch() as watch:
+        result = jaxcso.minimize(problem, x0, callback=note)
+    rows = [clock | {name: float(value) for name, value in evaluate(at).items()} for at, clock in steps]
+    return {name: [row[name] for row in rows] for name in rows[0]}, result
 
 
 def scaled_rate(method: str, rate: float) -> float:

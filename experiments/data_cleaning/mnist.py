@@ -12,7 +12,7 @@ import optax
 import jaxcso
 from experiments import harness
 from experiments.data.mnist import load_mnist
-from experiments.data_cleaning.methods import METHODS, PROBING, in_batches, make_estimator, scaled_rate
+from experiments.data_cleaning.methods import METHODS, PROBING, in_batches, make_estimator, minimise, scaled_rate
 from experiments.data_cleaning.settings import Settings
 from experiments.models import linear
 from experiments.optimizers import sgd
@@ -43,13 +43,17 @@ def load(data_dir: Path | None) -> dict[str, Split]:
     }
 
 
+def corrupted(labels: jax.Array, chance: float) -> jax.Array:
+    rng = np.random.default_rng(1)
+    return jnp.where(rng.random(labels.shape) < chance, rng.integers(0, 10, labels.shape), labels)
+
+
 @functools.cache
 def build(
     data_dir: Path | None, method: str, corruption: float, penalty: float, rate: float
 ) -> tuple[jaxcso.Estimator, optax.GradientTransformation]:
     inner, outer = (load(data_dir)[name] for name in ("inner", "outer"))
-    rng, shape = np.random.default_rng(1), inner.labels.shape
-    labels = jnp.where(rng.random(shape) < corruption, rng.integers(0, 10, shape), inner.labels)
+    labels = corrupted(inner.labels, corruption)
     penalties = jnp.full(len(labels), penalty)  # as data, so that one compiled program serves every penalty
 
     def inner_loss(x: jax.Array, model: linear.Linear, batch: jax.Array) -> jax.Array:
@@ -83,6 +87,27 @@ def clean(
     )
 
 
+def untuned(settings: Settings, seed: int, *, method: str, corruption: float, penalty: float) -> harness.Run:
+    data = load(settings.data_dir)
+    inner, outer = (data[name].pixels.reshape(-1, 784) for name in ("inner", "outer"))
+    labels, clean_labels = corrupted(data["inner"].labels, corruption).ravel(), data["outer"].labels.ravel()
+
+    def inner_loss(x: jax.Array, model: linear.Linear, batch: None) -> jax.Array:
+        losses = linear.cross_entropies(linear.logits(model, inner), labels)
+        return jnp.mean(jax.nn.sigmoid(x) * losses) + penalty * optax.tree.vdot(model, model)
+
+    run, result = minimise(
+        jaxcso.BilevelProblem(
+            inner_loss, lambda x, model, batch: linear.loss(model, outer, clean_labels), lambda x: linear.zeros(784, 10)
+        ),
+        jnp.full(len(labels), FIRST_LOGIT),
+        batches=len(data["inner"].labels) + len(data["outer"].labels),
+        gradients=settings.mnist_gradients,
+        evaluate=lambda result: {"validation_error": error(result.y, data["validation"])},
+    )
+    return run | {"test_error": error(result.y, data["test"])}
+
+
 def compare(study: harness.Study[Settings]) -> None:
     settings = study.settings
 
@@ -93,12 +118,17 @@ def compare(study: harness.Study[Settings]) -> None:
 
     if not (methods := [method for method in settings.methods if method not in PROBING]):
         raise harness.StudyError("PZOBO-S cannot probe a weight for each MNIST row; pass --parts ijcnn1")
-    tuning = harness.grid(method=methods, corruption=settings.corruptions[:1])  # the first chooses for all
+    tuning = harness.grid(
+        method=[method for method in methods if method != "minimize"], corruption=settings.corruptions[:1]
+    )  # the first chooses for all
     widen = {"penalty": harness.Axis(), "rate": harness.Axis()}
     tuned = study.tune(clean, tuning, candidates, score="validation_error", widen=widen)
     for corruption in settings.corruptions:
         cells = [cell | {"corruption": corruption} for cell in tuned]
         results = {METHODS[result.cell["method"]]: result for result in study.sweep(clean, cells)}
+        if "minimize" in methods:  # it draws nothing, so one seed is all
+            cell = {"method": "minimize", "corruption": corruption, "penalty": UNTUNED_PENALTIES[0]}
+            (results[METHODS["minimize"]],) = study.sweep(untuned, [cell], seeds=1)
         rows = [
             {
                 "method": name,

@@ -16,6 +16,8 @@ class Settings(harness.Settings):
     seeds: int = harness.option(10, "runs of each method", quick=1)
     mnist_budget: int = harness.option(100_000, "batches that a run on MNIST may draw", quick=5000)
     ijcnn1_budget: int = harness.option(400_000, "batches that a run on ijcnn1 may draw", quick=50_000)
+    mnist_gradients: int = harness.option(20, "full hypergradients after which minimize is stopped on MNIST", quick=2)
+    ijcnn1_gradients: int = harness.option(100, "the same on ijcnn1", quick=5)
     records: int = harness.option(10, "scores along a run", quick=4)
     tune: bool = harness.option(True, "search each grid, or take its first entry", quick=False, swept=True)
 

@@ -32,6 +32,11 @@ class Stopwatch:
         jax.monitoring.unregister_scalar_listener(self._stage_started)
         jax.monitoring.unregister_event_duration_listener(self._stage_ended)
 
+    def read(self) -> dict[str, float]:
+        """The times so far, from inside a block."""
+        self._book()
+        return {"wall_seconds": self.wall_seconds, "cpu_seconds": self.cpu_seconds}
+
     def _stage_started(self, event: str, value: float, **details: Any) -> None:
         self._change_depth(event, +1)
 

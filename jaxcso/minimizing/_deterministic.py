@@ -1,22 +1,21 @@
 """Minimises a deterministic objective: descend, measure the place, and descend again if that shows a way."""
 
-import contextlib
-import itertools
+import functools
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcso.minimizing._descent import Descent, Point, Unbounded
+from jaxcso.minimizing._descent import Point, Unbounded
 from jaxcso.minimizing._differences import contradicts
 from jaxcso.minimizing._exact import Exact
 from jaxcso.minimizing._metrics import Limited, Metric
 from jaxcso.minimizing._search import FLAT, Search, fail
+from jaxcso.minimizing._valleys import descend_roughly, lower_valley
 from jaxcso.minimizing._verdict import judge
 from jaxcso.minimizing._walk import MOST_SURVEYED, ROUNDING, Walk
 
 _MOST_ROUNDS, _MOST_STEPS = 100, 20_000
-_MOST_SCANNED = 4  # entries of x
-_SCAN = (1 / 8, 1 / 4, 1 / 2, 1, 2)
 _UNSETTLED = "The search did not settle. Start nearer, or pass budget to take the best point within so many draws."
 _BLOCKED = "The objective still falls towards points at which it fails."
 
@@ -35,14 +34,15 @@ def minimise_exactly(exact: Exact, search: Search, key: jax.Array) -> str:
 
 
 def _minimise_small(walk: Walk, point: Point) -> str:
-    metric: Metric = Limited(walk.descent.units, point.gradient)
+    metric: Metric
+    point, metric = descend_roughly(walk, point)
     search, tolerance, verdict, idle, may_scan = walk.search, walk.search.tolerance, None, 0, True
     for number in range(_MOST_ROUNDS):
-        short = None if tolerance is None else tolerance / 4 / 16**number
-        before, (point, ended) = point, walk.descend(point, metric, 30 + 4 * point.x.size, short)
+        is_short = functools.partial(_is_short, 0 if tolerance is None else tolerance / 4 / 16**number)
+        before, (point, ended) = point, walk.descend(point, metric, 30 + 4 * point.x.size, is_short)
         blocked_by, moved = walk.descent.blocked_by, np.abs(point.x - before.x)
-        if may_scan and ended in ("stalled", "tolerance") and not blocked_by and point.x.size <= _MOST_SCANNED:
-            may_scan, lower = False, _lower_valley(walk, point)
+        if may_scan and ended in ("stalled", "paused") and not blocked_by:
+            may_scan, lower = False, lower_valley(walk, point)
             if lower is not None:
                 walk.move_to(point := lower)
                 metric, verdict = Limited(walk.descent.units, point.gradient), None
@@ -80,35 +80,8 @@ def _minimise_small(walk: Walk, point: Point) -> str:
     return "converged"
 
 
-def _lower_valley(walk: Walk, point: Point) -> Point | None:
-    """The floor of a lower valley nearby, along an axis. A validation loss often has several."""
-    start, kept = walk.first, walk.objective.best
-    reaches = np.maximum(np.abs(point.x), np.abs(point.x - start.x))
-    for entry, sign in itertools.product(range(point.x.size), (1, -1)):
-        last = point
-        for share in _SCAN:
-            x = walk.region.nearest(point.x + np.eye(point.x.size)[entry] * sign * share * reaches[entry])
-            changes_sign = x[entry] * point.x[entry] <= 0 and x[entry] * start.x[entry] <= 0 and start.x[entry] != 0
-            if changes_sign or np.array_equal(x, last.x) or (last := walk.at(x)).doubts:
-                break
-            if walk.is_lower(last, point) or last.gradient @ (last.x - point.x) < -walk.descent.resolution(point.value):
-                if walk.is_lower(floor := _floor_below(walk, last), point):
-                    return floor
-                break
-            if last.value > start.value:
-                break
-    walk.objective.best = kept
-    return None
-
-
-def _floor_below(walk: Walk, point: Point) -> Point | None:
-    """None if the way down has no end, or leads to points that fail."""
-    descent = Descent(walk.at, walk.coordinates, walk.region)
-    with contextlib.suppress(Unbounded):
-        steps = descent.steps(point, Limited(descent.units, point.gradient))
-        *_, floor = point, *itertools.islice(steps, 100)
-        return None if descent.blocked_by else floor
-    return None
+def _is_short(limit: Any, before: Point, after: Point) -> bool:
+    return bool((np.abs(after.x - before.x) < limit).all())
 
 
 def _minimise_large(walk: Walk, point: Point) -> str:
@@ -119,8 +92,10 @@ def _minimise_large(walk: Walk, point: Point) -> str:
             walk.search.error = walk.search.unknown()
             return "converged"
         walk.move_to(point := best)
+    point, metric = descend_roughly(walk, point)
     for number in range(_MOST_ROUNDS):
-        before, (point, ended) = point, walk.descend(point, Limited(walk.descent.units, point.gradient), _MOST_STEPS)
+        before, (point, ended) = point, walk.descend(point, metric, _MOST_STEPS)
+        metric = Limited(walk.descent.units, point.gradient)
         if not ended:
             fail("line_search", message=_UNSETTLED)
         if number and not walk.is_lower(point, before):

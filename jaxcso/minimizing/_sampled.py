@@ -143,7 +143,10 @@ class Sampled:
     def _measure_curvature_anew(self, fit: Fit) -> bool:
         """On the latest draws, if x has left the model. A hazy model is replaced by a pilot on all the draws."""
         search, model, places = self.search, self.model, [place for group in self.groups for place in group.places]
-        drawn, is_cheap = len(places) * self.sampler.cost, len(places) * self.sampler.cost * self.size <= 20 * self.budget
+        drawn, is_cheap = (
+            len(places) * self.sampler.cost,
+            len(places) * self.sampler.cost * self.size <= 20 * self.budget,
+        )
         is_due = drawn >= 3 * self.sample.cost or self.sample.sampler is not self.sampler
         if model.is_hazy and is_due and is_cheap:
             self.sample = Sample(self.sampler, _dealt(self.groups), search)

@@ -1,6 +1,7 @@
 """The steps of a deterministic search, with their budget and their record."""
 
 import itertools
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -45,16 +46,18 @@ class Walk:
     def inside(self, x: np.ndarray) -> Point:
         return self.at(self.region.nearest(x))
 
-    def descend(self, point: Point, metric: Metric, most: int, short: np.ndarray | None = None) -> tuple[Point, str]:
-        """The last point, and why the steps ended before `most`, as they do at one below `short`."""
+    def descend(
+        self, point: Point, metric: Metric, most: int, pauses: Callable[[Point, Point], bool] | None = None
+    ) -> tuple[Point, str]:
+        """The last point, and why the steps ended before `most`. `pauses` sees the two ends of each."""
         taken, self._reserve = 0, (16 + 4 * point.x.size) * self.is_small
         try:
             for new in itertools.islice(self.descent.steps(point, metric), most):
                 self.objective.is_loose &= point.value - new.value > 1e-3 * (self.first.value - new.value)
-                step, point, taken = np.abs(new.x - point.x), new, taken + 1
+                before, point, taken = point, new, taken + 1
                 self.move_to(point)
-                if short is not None and (step < short).all():
-                    return point, "tolerance"
+                if pauses is not None and pauses(before, point):
+                    return point, "paused"
         except Stop as stop:
             if stop.ended != "budget" or not self.is_small:
                 raise

@@ -1,0 +1,78 @@
+"""Ways out of a poor local minimum, of which a validation loss often has several."""
+
+import contextlib
+import itertools
+
+import numpy as np
+
+from jaxcso.minimizing._descent import Descent, Point, Unbounded
+from jaxcso.minimizing._metrics import Limited
+from jaxcso.minimizing._walk import Walk
+
+_FADED = 0.01  # of the steepest slope that an entry has had
+_MOST_RETURNS, _MOST_STEPS, _TRIAL_STEPS = 5, 300, 30
+_MOST_SCANNED = 4  # entries of x
+_SCAN = (1 / 8, 1 / 4, 1 / 2, 1, 2)
+
+
+def descend_roughly(walk: Walk, point: Point) -> tuple[Point, Limited]:
+    """Until the fall slows. An entry may then have run out onto a plateau, as a log penalty does, and be wanted back.
+
+    Its slope is too faint to bring it there, so it starts again from where that faded.
+    """
+    metric, steepest, edges = Limited(walk.descent.units, point.gradient), np.abs(point.gradient), point.x.copy()
+    values: list[float] = []
+
+    def has_slowed(before: Point, after: Point) -> bool:
+        np.maximum(steepest, np.abs(after.gradient), out=steepest)
+        np.copyto(edges, after.x, where=np.abs(after.gradient) > _FADED * steepest)
+        values.append(after.value)
+        return len(values) > 5 and values[-4] - after.value < 1e-4 * (walk.first.value - after.value)
+
+    for _ in range(_MOST_RETURNS):
+        values.clear()
+        point, ended = walk.descend(point, metric, _MOST_STEPS, has_slowed)
+        is_stranded = (np.abs(point.x - edges) > walk.descent.units) & (point.gradient * (point.x - edges) > 0)
+        if (
+            ended == "budget"
+            or not is_stranded.any()
+            or (start := walk.inside(np.where(is_stranded, edges, point.x))).doubts
+        ):
+            break
+        descent, fresh = Descent(walk.at, walk.coordinates, walk.region), Limited(walk.descent.units, start.gradient)
+        trials = itertools.chain([start], itertools.islice(descent.steps(start, fresh), _TRIAL_STEPS))
+        if (lower := next((each for each in trials if walk.is_lower(each, point)), None)) is None:
+            break
+        walk.descent, metric = descent, fresh
+        walk.move_to(point := lower)
+    return point, metric
+
+
+def lower_valley(walk: Walk, point: Point) -> Point | None:
+    """The floor of a lower valley nearby, along an axis. An entry that has kept its sign may need it, and keeps it."""
+    start, kept = walk.first, walk.objective.best
+    reaches = np.maximum(np.abs(point.x), np.abs(point.x - start.x))
+    for entry, sign in itertools.product(range(point.x.size) if point.x.size <= _MOST_SCANNED else (), (1, -1)):
+        last = point
+        for share in _SCAN:
+            x = walk.region.nearest(point.x + np.eye(point.x.size)[entry] * sign * share * reaches[entry])
+            changes_sign = x[entry] * point.x[entry] <= 0 and x[entry] * start.x[entry] <= 0 and start.x[entry] != 0
+            if changes_sign or np.array_equal(x, last.x) or (last := walk.at(x)).doubts:
+                break
+            if walk.is_lower(last, point) or last.gradient @ (last.x - point.x) < -walk.descent.resolution(point.value):
+                if walk.is_lower(floor := _floor_below(walk, last), point):
+                    return floor
+                break
+            if last.value > start.value:
+                break
+    walk.objective.best = kept
+    return None
+
+
+def _floor_below(walk: Walk, point: Point) -> Point | None:
+    """None if the way down has no end, or leads to points that fail."""
+    descent = Descent(walk.at, walk.coordinates, walk.region)
+    with contextlib.suppress(Unbounded):
+        *_, floor = point, *itertools.islice(descent.steps(point, Limited(descent.units, point.gradient)), _MOST_STEPS)
+        return None if descent.blocked_by else floor
+    return None
