@@ -67,19 +67,24 @@ class Coordinates:
         """A number for each entry, from a tree like x in which one number, or None, may stand for any part."""
 
         def fill(part: Any, below: Tree) -> list[np.ndarray]:
+            if isinstance(below, jax.Array):  # a list stands for an array here
+                part = jax.tree.map(lambda entry: absent if entry is None else entry, part, is_leaf=_is_none)
+            elif part is not None and not jax.tree_util.all_leaves([part]):
+                return jax.tree.leaves(jax.tree.map(fill, part, below, is_leaf=lambda node: node is not part))
             values = np.asarray(absent if part is None else part, float)
             return [np.broadcast_to(values, leaf.shape).ravel() for leaf in jax.tree.leaves(below)]
 
-        if isinstance(self.floats, jax.Array) and isinstance(given, list | tuple):
-            given = np.array([absent if entry is None else entry for entry in given])
         try:
-            filled = jax.tree.map(fill, given, self.floats, is_leaf=lambda node: node is None)
+            values = np.concatenate(fill(given, self.floats))
         except (ValueError, TypeError) as error:
             raise ValueError(
                 f"{name} is {checks.describe(given)}, which does not fit {self._name} ({str(error).splitlines()[0]}). "
                 f"Pass one number, or a tree with the structure and shapes of {self._name}."
             ) from None
-        values = np.concatenate(jax.tree.leaves(filled))
         if np.isnan(values).any():
             raise ValueError(f"{name} has a NaN. Pass {absent if math.isinf(absent) else 'a number'} or None there.")
         return values
+
+
+def _is_none(node: Any) -> bool:
+    return node is None

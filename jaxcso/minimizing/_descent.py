@@ -82,7 +82,7 @@ class Descent:
         self, start: Point, direction: np.ndarray, lowest: float, is_guess: bool
     ) -> tuple[Point | None, Point | None]:
         """A point that is lower, where the slope has eased; and the nearest one tried that is not lower."""
-        low, high, best, beyond, self.blocked_by = 0.0, np.inf, start, None, ()
+        low, high, best, beyond = 0.0, np.inf, start, None
         length = min(1.0, _GROWTH * self._reach / np.abs(direction / self.units).max())
         ceiling = lowest + max(self.resolution(lowest), self.slack)
         for trial in range(_MOST_TRIALS):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcso.minimizing._descent import Point, Unbounded
+from jaxcso.minimizing._descent import Point
 from jaxcso.minimizing._differences import contradicts
 from jaxcso.minimizing._exact import Exact
 from jaxcso.minimizing._metrics import Limited, Metric
@@ -17,7 +17,6 @@ from jaxcso.minimizing._walk import MOST_SURVEYED, ROUNDING, Walk
 
 _MOST_ROUNDS, _MOST_STEPS = 100, 20_000
 _UNSETTLED = "The search did not settle. Start nearer, or pass budget to take the best point within so many draws."
-_BLOCKED = "The objective still falls towards points at which it fails."
 
 
 def minimise_exactly(exact: Exact, search: Search, key: jax.Array) -> str:
@@ -27,10 +26,7 @@ def minimise_exactly(exact: Exact, search: Search, key: jax.Array) -> str:
             f"most {MOST_SURVEYED}. Leave it out, and pass budget or callback to stop early."
         )
     walk = Walk(exact, search, key)
-    try:
-        return (_minimise_small if walk.is_small else _minimise_large)(walk, walk.start("x0"))
-    except Unbounded:
-        fail("unbounded")
+    return (_minimise_small if walk.is_small else _minimise_large)(walk, walk.start("x0"))
 
 
 def _minimise_small(walk: Walk, point: Point) -> str:
@@ -72,12 +68,18 @@ def _minimise_small(walk: Walk, point: Point) -> str:
             break
     else:
         fail("line_search", message=_UNSETTLED)
-    if blocked_by and verdict.gain > 100 * walk.descent.resolution(point.value):
-        fail(*blocked_by, first=_BLOCKED)
+    _check_unblocked(walk, point)
     if tolerance is not None and not search.is_within_tolerance():
         ratio, state = search.furthest_from_tolerance()
         fail("tolerance", message=f"{state}. {FLAT if np.isinf(ratio) else ROUNDING}")
     return "converged"
+
+
+def _check_unblocked(walk: Walk, point: Point) -> None:
+    """A failure ahead does no harm where the slope has faded, as it has when a penalty is too small to matter."""
+    pull = np.abs(point.gradient * walk.sizes(point.x)) @ ~walk.region.held(point.x, point.gradient)
+    if walk.descent.blocked_by and pull > 1e4 * walk.descent.resolution(point.value):
+        fail(*walk.descent.blocked_by, first="The objective still falls towards points at which it fails.")
 
 
 def _is_short(limit: Any, before: Point, after: Point) -> bool:
@@ -85,27 +87,27 @@ def _is_short(limit: Any, before: Point, after: Point) -> bool:
 
 
 def _minimise_large(walk: Walk, point: Point) -> str:
-    """Until a fresh start gains nothing."""
+    """Until a fresh start gains nothing, in the first units or in those of the entries themselves."""
     if not point.gradient.any():
         walk.differences(point).chord(walk.descent.units / 16)  # it feels for the edges of the plateau
         if (best := walk.objective.best) is None or not walk.is_lower(best, point):
             walk.search.error = walk.search.unknown()
             return "converged"
         walk.move_to(point := best)
-    point, metric = descend_roughly(walk, point)
+    (point, metric), idle = descend_roughly(walk, point), 0
     for number in range(_MOST_ROUNDS):
         before, (point, ended) = point, walk.descend(point, metric, _MOST_STEPS)
-        metric = Limited(walk.descent.units, point.gradient)
+        idle = 0 if not number or walk.is_lower(point, before) else idle + 1
         if not ended:
             fail("line_search", message=_UNSETTLED)
-        if number and not walk.is_lower(point, before):
+        if idle == 2:
             break
         if not number:
             walk.differences(point)
+        metric = Limited(walk.descent.units if number % 2 else walk.sizes(point.x), point.gradient)
     else:
         fail("line_search", message=_UNSETTLED)
-    if walk.descent.blocked_by:
-        fail(*walk.descent.blocked_by, first=_BLOCKED)
+    _check_unblocked(walk, point)
     step = 1e-3 * walk.sizes(point.x) * np.sign(point.gradient) * ~walk.region.held(point.x, point.gradient)
     if contradicts(walk.inside, point, step, walk.descent.resolution(point.value)):
         fail("not_a_gradient")

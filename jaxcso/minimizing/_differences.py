@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 
 from jaxcso.minimizing._descent import Point
 
@@ -34,15 +35,18 @@ class Chord(NamedTuple):
 class Survey:
     """The Hessian in a basis of chords, each scaled so that its signal is about 1."""
 
-    def __init__(self, chords: list[Chord], units: np.ndarray | None = None) -> None:
+    def __init__(self, chords: list[Chord], first: "Survey | None" = None) -> None:
         self.chords = chords
         self.sizes = np.sqrt([max(chord.signal, _VISIBLE * chord.blur) or 1.0 for chord in chords])
         self.steps = np.stack([chord.step for chord in chords], axis=-1) / self.sizes
         self.parts = self.steps.T @ (np.stack([chord.changes for chord in chords], axis=-1) / self.sizes)
         self.blurs = np.array([0 if chord.is_kink else chord.blur for chord in chords]) / self.sizes**2
-        # Of the entries of x. They come from the first survey, whose chords follow the axes.
-        self.units = np.abs(self.steps).max(axis=1) if units is None else units
+        # The first survey's chords follow the axes, and so give each entry of x its unit and a step that suits it.
+        self.units: np.ndarray = first.units if first else np.abs(self.steps).max(axis=1)
         self.units[self.units == 0] = 1
+        self.good_steps: np.ndarray = (
+            first.good_steps if first else np.abs([c.step * c.is_clear for c in chords]).max(axis=0)
+        )
 
     @property
     def spans(self) -> np.ndarray:
@@ -53,6 +57,17 @@ class Survey:
         """A quadratic form, from the basis of the chords to that of x."""
         inverse = np.linalg.pinv(self.steps / self.units[:, None]) / self.units
         return inverse.T @ ((matrix + matrix.T) / 2) @ inverse
+
+    def convex(self, curvatures: np.ndarray, modes: np.ndarray, is_flat: np.ndarray) -> np.ndarray:
+        """A Hessian in the basis of x to take steps with. Along a flat mode it is as steep as along an axis."""
+        flat = np.linalg.qr(self.steps @ modes[:, is_flat] / self.units[:, None])[0] / self.units[:, None]
+        return self.in_entries(modes * np.abs(curvatures) @ modes.T) + flat @ flat.T
+
+    def whitening(self, matrix: np.ndarray) -> np.ndarray:
+        """Columns that span the chords, and on which this quadratic form is the identity."""
+        basis = np.linalg.qr(self.steps / self.units[:, None])[0] * self.units[:, None]
+        curvatures, modes = np.linalg.eigh(basis.T @ matrix @ basis)
+        return basis @ modes / np.sqrt(np.maximum(curvatures, 1e-12 * curvatures.max()))
 
     def touched_by(self, directions: np.ndarray, fuzz: float) -> np.ndarray:
         """The entries of x that take part in any of these modes."""
@@ -96,24 +111,28 @@ class Differences:
 
     def survey(self, steps: np.ndarray, passes: int, clarity: float) -> Survey:
         """Along these columns. Where they do not show each curvature to a share `clarity`, then along its modes."""
-        found = Survey([self.chord(step) for step in steps.T])
+        found, is_aligned = Survey(_independent([self.chord(step) for step in steps.T])), False
         for _ in range(passes - 1):
             clear = [chord for chord in found.chords if chord.is_clear]
-            if len(clear) < 2:
+            if len(clear) < 2 or is_aligned:
                 break
             curvatures, blurs, modes = (part := Survey(clear)).modes()
             if not part.has_kink and (blurs <= clarity * np.abs(curvatures)).all():
                 break
             lengths = np.median(part.sizes) / np.sqrt(np.clip(np.abs(curvatures), _LEAP**-2.0, None))
             lengths *= _LEAP if part.has_kink else 1  # a kink shows only when a chord has been shortened
-            turned = [self.chord(step) for step in (part.steps @ modes * lengths).T]
-            found = Survey(turned + [chord for chord in found.chords if not chord.is_clear], found.units)
+            turned = [self.chord(step, 0.1 / self.epsilon**0.5) for step in (part.steps @ modes * lengths).T]
+            if len(_independent(turned, found.units)) < len(turned):
+                break
+            is_aligned = part.has_kink  # one turn lays the chords along the kinks and across them
+            found = Survey(turned + [chord for chord in found.chords if not chord.is_clear], found)
         return found
 
-    def chord(self, step: np.ndarray) -> Chord:
+    def chord(self, step: np.ndarray, longest: float = np.inf) -> Chord:
         """Lengthens the step while the change is lost in noise, and shortens it while the gradient bends."""
         low, high, length = 0.0, np.inf, 1.0
-        best = last = Chord(step, np.zeros_like(self.centre.gradients), 0.0, np.inf)
+        best = Chord(step, np.zeros_like(self.centre.gradients), 0.0, np.inf)
+        last = best._replace(step=np.nan * step)
         leap = _LEAP if self.centre.gradient @ step else 4  # on a plateau, a valley must not be leapt over
         for _ in range(_MOST_TRIES if len(self.centre.values) == 1 or leap == 4 else _MOST_TRIES // 2):
             chord, noise, bend, wanted = self._measure(length * step)
@@ -122,13 +141,15 @@ class Differences:
             best = max(chord, best, key=lambda each: each.clarity)
             if _is_jump(chord, last, noise):
                 return chord._replace(is_kink=True)
-            if not is_bent and (1 / 4 < factor < 3 or (factor > 1 and np.array_equal(chord.step, last.step))):
+            if not is_bent and (
+                1 / 4 < factor < 3 or (factor > 1 and chord.step.any() and np.array_equal(chord.step, last.step))
+            ):
                 return chord
             if is_bent or factor < 1:
                 high, factor = length, min(factor, 1 / 4) if chord.signal and not is_bent else 1 / _LEAP
             else:
                 low = length
-            if high < (2 if self.centre.gradient @ step else 1.2) * low:
+            if low * _LEAP > longest or high < (2 if self.centre.gradient @ step else 1.2) * low:
                 break
             length, last = np.sqrt(low * high) if not low < length * factor < high else length * factor, chord
         return best if np.isfinite(best.blur) else best._replace(blur=0.0)
@@ -141,7 +162,7 @@ class Differences:
             return Chord(step, np.zeros_like(centre.gradients), 0.0, np.inf), 0.0, 0.0, 0.0
         half, changes = (ahead.x - behind.x) / 2, (ahead.gradients - behind.gradients) / 2
         if not half.any():
-            return Chord(step, changes, 0.0, 0.0), 0.0, 0.0, 0.0
+            return Chord(half, changes, 0.0, 0.0), 0.0, 0.0, 0.0
         signals = changes @ half
         signal = abs(signals.mean())
         share = np.clip((centre.x - behind.x) @ half / (2 * half @ half), 0, 1)
@@ -162,9 +183,17 @@ class Differences:
         return Chord(half, changes, signal, scatter + bend / 4), scatter, bend, max(wanted, 300 * rounding)
 
 
+def _independent(chords: list[Chord], units: np.ndarray | None = None) -> list[Chord]:
+    """A projection may lay several chords in one plane, as onto a simplex."""
+    steps = np.stack([chord.step for chord in chords], axis=-1)
+    steps /= (np.abs(steps).max(axis=1) + 1e-300 if units is None else units)[:, None]
+    triangle, order = scipy.linalg.qr(steps / (np.linalg.norm(steps, axis=0) + 1e-300), mode="r", pivoting=True)
+    return [chords[index] for index in np.sort(order[np.abs(np.diag(triangle)) > 1e-3])] or chords
+
+
 def _is_jump(chord: Chord, longer: Chord, noise: float) -> bool:
     """Whether the slope changes as much over this chord as over a much longer one."""
-    shrinkage = np.abs(chord.step).max() / (np.abs(longer.step).max() or np.nan)
+    shrinkage = np.abs(chord.step).max() / (np.abs(longer.step).max() or np.nan) or np.nan
     is_whole = 0.5 < chord.signal / shrinkage / (longer.signal or np.nan) < 2
     return len(chord.changes) == 1 and shrinkage < 0.1 and is_whole and chord.signal > 2 * _VISIBLE * noise
 
@@ -172,16 +201,16 @@ def _is_jump(chord: Chord, longer: Chord, noise: float) -> bool:
 def contradicts(function: Callable[[np.ndarray], Point], centre: Point, step: np.ndarray, noise: float) -> bool:
     """Whether the value changes by far more than the slopes allow on one side, and by far less on the other."""
     signs = []
-    for sign in (1, -1):
-        if not step.any() or (end := function(centre.x + sign * step)).doubts:
+    for length in (1, -1, 0.4, -0.4):  # at two lengths, since one might span a whole wave
+        if not step.any() or (end := function(centre.x + length * step)).doubts:
             return False
         first, last = (point.gradients @ (end.x - centre.x) for point in (centre, end))
         misses = end.values - centre.values - (first + last) / 2
         allowed = 4 * abs((last - first).mean()) + abs(first.mean()) / 20 + 8 * standard_error(misses) + 16 * noise
         if abs(misses.mean()) <= allowed:
             return False
-        signs.append(misses.mean() > 0)
-    return signs[0] != signs[1]
+        signs.append(misses.mean() * length > 0)
+    return len(set(signs)) == 1
 
 
 def standard_error(rows: np.ndarray) -> np.ndarray:

@@ -1,16 +1,16 @@
-"""What the groups of draws say of the minimum, in the pilot's model: its place, its error and the best inner size."""
+"""What the groups of draws say of the minimum, in the pilot's model: where it is, and how far off that may be."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxcso.minimizing._groups import Group, Pool, bound
-from jaxcso.minimizing._pilot import PARTS, Model
+from jaxcso.minimizing._pilot import Model
 from jaxcso.minimizing._regions import Region
-from jaxcso.minimizing._sources import CORRECTION, ESTIMATE, INNER_NOISE, REFINEMENT
+from jaxcso.minimizing._sources import CORRECTION, ESTIMATE, REFINEMENT
+from jaxcso.minimizing._stream import PARTS
 
 
 class Errors(NamedTuple):
@@ -53,7 +53,8 @@ class Fit:
     def errors(self, epsilon: float) -> Errors:
         """At the target."""
         pool, model, x = self.pool, self._model, self.target
-        biases = np.stack([self._bias_factor * pool.mean(pool.terms[:, REFINEMENT]), pool.lasting_bias()])[:, 1:]
+        factor = pool.bias_per_refinement(self.whitened(CORRECTION), self.whitened(REFINEMENT))
+        biases = np.stack([factor * pool.mean(pool.terms[:, REFINEMENT]), pool.lasting_bias()])[:, 1:]
         noises = np.vstack([pool.quantile * pool.scatter(self._gradients), (self._drifts.T * pool.weights**0.5).T])
         pushes = np.vstack([np.linalg.qr(noises, mode="r"), biases])  # as few rows as give the same covariance
         moves = self._region.response(x, gradient := self.gradient(x), model.metric, pushes)
@@ -63,39 +64,22 @@ class Fit:
         total = np.where(is_open, np.inf, bound(noise, moves[-2] + moves[-1]) + rounding)
 
         values, rises = self._values(x)
-        factor = pool.bias_per_refinement(pool.terms[:, CORRECTION, :1], pool.terms[:, REFINEMENT, :1])
-        value_bias = abs(factor * pool.mean(pool.terms[:, REFINEMENT, 0])) + abs(pool.lasting_bias()[0])
-        value_bias += ((biases @ model.whitening) ** 2).sum()
+        value_bias = sum(pool.bias_of_value()) + ((biases @ model.whitening) ** 2).sum()
         of_model = self._blur * pool.mean(rises) + 2 * self._expected_gap
         value_noise = np.hypot(pool.quantile * np.linalg.norm(pool.scatter(values)), of_model)
         return Errors(total, noise, moves[-1], float(bound(value_noise, value_bias)) + 4 * epsilon * abs(self.value(x)))
 
-    def best_block(self, now: int, blocks: list[int], cost: Callable[[int], float], points: int, left: float) -> int:
-        """The one with the least expected gap at the end. A change forfeits the mean so far, so must gain clearly."""
-        pool, white, factor = self.pool, self._model.whitening, self._bias_factor
-        variance = pool.square(self._gradients @ white)[1] * points
-        inner = min(pool.square(pool.terms[:, INNER_NOISE, 1:] @ white)[1] * points, variance)
-        refinement, doubt = pool.square(pool.terms[:, REFINEMENT, 1:] @ white)
-        # More inner draws need a bias that is seen, and fewer need one that is ruled out.
-        seen, possible = max(refinement - doubt * (1 + 4 / white.shape[1] ** 0.5), 0), refinement + 2 * doubt
+    def whitened(self, term: int) -> np.ndarray:
+        """Each group's gradient of a term, in units in which its square is twice the gap that it would cause."""
+        return self.pool.terms[:, term, 1:] @ self._model.whitening
 
-        def gap(block: int) -> float:
-            ratio, draws = block / now, left + (block == now) * points * cost(block)
-            noise = (variance - inner + inner / ratio ** (1 if ratio >= 1 else 1.5)) * cost(block) / draws
-            decay = min(factor / (1 + factor) + 0.05, 0.95) ** math.log2(ratio)
-            bias = (seen if ratio >= 1 else possible) * (factor * decay) ** 2
-            return (noise + 3 * bias) * (1 if block == now else 1.25)
-
-        return min([now, *blocks], key=gap)
+    @property
+    def whitened_gradients(self) -> np.ndarray:
+        return self._gradients @ self._model.whitening
 
     @functools.cached_property
     def _expected_gap(self) -> float:
-        return self.pool.square(self._gradients @ self._model.whitening)[1] / 2
-
-    @functools.cached_property
-    def _bias_factor(self) -> float:
-        corrections, refinements = (self.pool.terms[:, term, 1:] for term in (CORRECTION, REFINEMENT))
-        return self.pool.bias_per_refinement(corrections @ self._model.whitening, refinements @ self._model.whitening)
+        return self.pool.square(self.whitened_gradients)[1] / 2
 
     def _values(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each group's value, carried to x; and how much of that is the model's."""

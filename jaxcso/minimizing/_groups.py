@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.special
 
-from jaxcso.minimizing._sources import EXHAUSTED, IS_SINGLE, SINGLE, Place, Sampler
+from jaxcso.minimizing._sources import CORRECTION, EXHAUSTED, IS_SINGLE, REFINEMENT, SINGLE, Place, Sampler
 
+_ENOUGH_TO_STOP = 16  # groups. With fewer, a scatter that is small by chance would often end the run
 _EXTREMES = 50
 _HEAVIEST_TAIL = 0.7  # the Pareto shape above which means settle too slowly (Vehtari et al., 2024)
 
@@ -22,18 +22,6 @@ class Group:
     places: list[Place]
     terms: np.ndarray
     doubts: tuple[str, ...]
-
-
-class Drawer:
-    """Makes groups, each from draws of its own."""
-
-    def __init__(self, key: jax.Array) -> None:
-        self.key, self._groups = key, 0
-
-    def places(self, sampler: Sampler, chunks: int) -> list[Place]:
-        self._groups += 1
-        group, size = np.int32(self._groups), np.int32(chunks * sampler.points)
-        return [Place(self.key, group, np.int32(number * sampler.points), size) for number in range(chunks)]
 
 
 class Tail:
@@ -90,8 +78,13 @@ class Pool:
         self.chunks = sum(len(group.places) for group in groups)
         self.weights = np.array([len(group.places) for group in groups]) / self.chunks
         self.terms = np.stack([group.terms for group in groups])
-        self.freedom = max((self.weights**2).sum() ** 2 / (self.weights**4).sum() - 1, 1)
-        self.quantile = quantile(self.freedom)
+        freedom = max((self.weights**2).sum() ** 2 / (self.weights**4).sum() - 1, 1)
+        self.quantile = float(scipy.special.stdtrit(freedom, 0.975))  # Student's, for a 95% interval
+        self.is_seasoned = len(groups) >= _ENOUGH_TO_STOP
+
+    def column(self, term: int) -> np.ndarray:
+        """Each group's value of a term."""
+        return self.terms[:, term, :1]
 
     def mean(self, rows: np.ndarray) -> np.ndarray:
         return np.tensordot(self.weights, rows, 1)
@@ -117,16 +110,16 @@ class Pool:
         ratio = float(np.clip(last @ before / (before @ before + 1e-300), 0.5, 0.95))
         return 1 / 3 + (ratio / (1 - ratio) - 1 / 3) * min((ratio - 0.5) / 0.1, 1)
 
+    def bias_of_value(self) -> tuple[float, float]:
+        """What more inner draws would remove, and what they would not."""
+        factor = self.bias_per_refinement(self.column(CORRECTION), self.column(REFINEMENT))
+        return abs(factor * self.mean(self.column(REFINEMENT)).item()), abs(self.lasting_bias()[0])
+
     def lasting_bias(self) -> np.ndarray:
         """That of stored samples, which no draw removes. Points with a single one are taken to be like the others."""
         mean = self.mean(self.terms)
         singles = mean[IS_SINGLE, 0]
         return mean[EXHAUSTED] / 3 - mean[SINGLE] * singles / max(1 - singles, 1e-9)
-
-
-def quantile(freedom: float) -> float:
-    """Student's, for a 95% interval."""
-    return float(scipy.special.stdtrit(freedom, 0.975))
 
 
 def bound(noise: Any, bias: Any) -> Any:

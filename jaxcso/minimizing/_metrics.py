@@ -79,9 +79,9 @@ class Limited:
             return
         weight = curvature if curvature > 0 else np.abs(step) @ np.abs(change)
         self._squares = _DECAY * self._squares + np.square([step, felt]) / weight
-        known, self._terms = (self._squares > 0).all(axis=0), None
+        known, self._terms = (step != 0) & (self._squares[0] > 0), None
         ratios = np.sqrt(self._squares[1, known] / self._squares[0, known]) / self.diagonal[known]
-        self.diagonal[known] *= np.clip(ratios / np.median(ratios), 1 / _MOST_CHANGE, _MOST_CHANGE)
+        self.diagonal[known] *= np.clip(ratios / np.median(ratios[ratios > 0]), 1 / _MOST_CHANGE, _MOST_CHANGE)
         if curvature > 0:
             self.diagonal *= felt @ (felt / self.diagonal) / curvature
             self._pairs.append((step, change))

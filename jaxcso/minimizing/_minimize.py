@@ -16,14 +16,14 @@ from jaxcso._core.stopping import with_result
 from jaxcso.bilevel._problem import BilevelProblem
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.minimizing._coordinates import Coordinates
+from jaxcso.minimizing._descent import Unbounded
 from jaxcso.minimizing._deterministic import minimise_exactly
 from jaxcso.minimizing._exact import Exact
-from jaxcso.minimizing._levels import Levels
 from jaxcso.minimizing._minimum import Minimum, Value
 from jaxcso.minimizing._problems import objective_of
 from jaxcso.minimizing._regions import region_of
-from jaxcso.minimizing._sampled import Sampled
-from jaxcso.minimizing._search import Search, Stop
+from jaxcso.minimizing._sampled import Sampled, evaluate_by_sampling
+from jaxcso.minimizing._search import MESSAGES, Search, Stop
 from jaxcso.minimizing._walk import evaluate_exactly
 
 
@@ -91,7 +91,8 @@ def minimize(
             if isinstance(objective, Exact):
                 return search.result(minimise_exactly(objective, search, key))
             return search.result(Sampled(objective, search, key).minimise())
-        except Stop as stop:
+        except (Stop, Unbounded) as caught:
+            stop = caught if isinstance(caught, Stop) else Stop("failed", ("unbounded",), MESSAGES["unbounded"])
             if stop.causes and throw:
                 raise Failed(stop.message, search.result(stop.ended, stop.causes), stop.causes) from None
             return search.result(stop.ended, stop.causes, spoiled=bool(stop.causes))
@@ -112,8 +113,8 @@ def evaluate(
 ) -> Value:
     """The objective at x, with a 95% bound on its error that counts bias as well as noise.
 
-    A nested problem is summed over levels with ever more inner draws, until the bias that is left is below the noise.
-    It takes no derivative, so x may be of any size, and the functions may jump, as a probability of a large loss does.
+    A nested problem gets stratified draws, with as many inner ones for each outer point as its bias needs. The call
+    takes no derivative, so x may be of any size, and the functions may jump, as a probability of a large loss does.
 
     Args:
         problem: As for :func:`minimize`.
@@ -149,7 +150,7 @@ def evaluate(
             if isinstance(objective, Exact):
                 evaluate_exactly(objective, search, key)
             else:
-                Levels(objective, search, key).evaluate()
+                evaluate_by_sampling(objective, search, key)
         except Stop as stop:
             raise Failed(stop.message, so_far(), stop.causes) from None
         except KeyboardInterrupt as error:

@@ -14,8 +14,8 @@ from jaxcso.minimizing._metrics import Dense, Limited
 from jaxcso.minimizing._regions import Region
 from jaxcso.minimizing._search import Search, fail
 from jaxcso.minimizing._sources import CORRECTION, ESTIMATE, Place, Sampler
+from jaxcso.minimizing._stream import PARTS
 
-PARTS = 8
 _MOST_KEPT_BYTES = 2**30
 _MOST_STEPS, _MOST_ROUNDS = 100, 5
 _CHORD = 4  # standard errors of the sample's own minimiser
@@ -74,7 +74,7 @@ class Sample:
         region = self._search.region
         descent = Descent(functools.partial(self.at, plain=True), self._coordinates, region)
         if (point := descent.objective(x)).doubts:
-            fail(*point.doubts, first="The objective fails at x0.")
+            fail(*point.doubts, first=f"The objective fails {'on some draws' if model else 'at x0'}.")
         metric = Dense(model.metric.matrix) if model else Limited(descent.units, point.gradient)
         for number in range(_MOST_ROUNDS):
             start = point
@@ -106,15 +106,13 @@ class Sample:
         held &= ~held.all()
         survey = differences.survey(steps[:, ~held], passes=2, clarity=0.15)
         curvatures, blurs, modes = survey.modes()
-        # Where the curvature is not known, a step errs on the short side.
-        sizes = np.where(is_flat := curvatures <= 2 * blurs, np.maximum(np.abs(curvatures) + 2 * blurs, 1), curvatures)
-        matrix = survey.in_entries(modes * sizes @ modes.T)
+        matrix = survey.convex(curvatures, modes, is_flat := curvatures <= 2 * blurs)
         # A held entry gets a curvature under which its own gradient would move it by its unit.
         own = (np.abs(gradient) + 1e-30) / self._coordinates.units()
         matrix += np.diag(np.where(held | (np.diag(matrix) <= 0), own, 1e-9 * np.diag(matrix)))
-        firm = (white := modes / np.sqrt(sizes))[:, ~is_flat]
+        firm = modes[:, ~is_flat] / np.sqrt(curvatures[~is_flat])
         blur = np.linalg.norm(standard_error(firm.T @ survey.parts @ firm)) / np.sqrt(max(firm.shape[1], 1))
-        return Model(x, survey, Dense(matrix), survey.steps @ white, modes[:, is_flat], held, float(blur))
+        return Model(x, survey, Dense(matrix), survey.whitening(matrix), modes[:, is_flat], held, float(blur))
 
     def hessian(self, x: np.ndarray, last: Model) -> np.ndarray:
         differences = self._differences(x, self._search.region.for_differences(), False)
@@ -132,7 +130,7 @@ class Sample:
     def _first_steps(self, x: np.ndarray, last: Model | None) -> np.ndarray:
         sizes = np.maximum(np.abs(x), np.abs(x - self._coordinates.start) / 4)
         steps = np.where(x != 0, sizes, self._coordinates.units()) / 20
-        return np.diag(steps if last is None else np.where(last.survey.spans > 0, last.survey.spans, steps))
+        return np.diag(steps if last is None else np.where(last.survey.good_steps > 0, last.survey.good_steps, steps))
 
     def _check_gradient(self, point: Point, survey: Survey) -> None:
         """Short chords show a small error of the gradient, and long ones the jumps of a value that has no slope."""
@@ -140,9 +138,9 @@ class Sample:
         def function(x: np.ndarray) -> Point:
             return self.at(self._search.region.nearest(x), plain=True)
 
-        chords, random = survey.steps * survey.sizes, np.random.default_rng(0)
-        for length in (1 / 32, 1 / 32, 1 / 2):
-            step = length * chords @ random.normal(size=chords.shape[1]) / chords.shape[1]
+        chords, random = np.diag(survey.good_steps), np.random.default_rng(0)
+        for length in (1 / 32, 1 / 2, 8, 32, 128):
+            step = length * chords @ random.choice([-1, 1], chords.shape[1]) / chords.shape[1]
             if contradicts(function, point, step, 4 * self._coordinates.epsilon * np.abs(point.values).max()):
                 fail("not_a_gradient")
 

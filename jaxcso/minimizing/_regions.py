@@ -83,9 +83,10 @@ class ConvexSet:
         return Box(np.array(-np.inf), np.array(np.inf))
 
     def direction(self, x: np.ndarray, gradient: np.ndarray, metric: Metric) -> np.ndarray:
-        return self.least(x, gradient, metric) - x
+        """Only a measured model is worth solving exactly."""
+        return self.least(x, gradient, metric, 1e-6 if isinstance(metric, Dense) else 1e-2) - x
 
-    def least(self, x: np.ndarray, gradient: np.ndarray, metric: Metric) -> np.ndarray:
+    def least(self, x: np.ndarray, gradient: np.ndarray, metric: Metric, accuracy: float = 1e-6) -> np.ndarray:
         """By accelerated projected steps, unless Newton's step stays in the set."""
         point = x - metric.solve(gradient, np.ones(x.shape, bool))
         if np.allclose(self.nearest(point), point, rtol=4 * self.epsilon, atol=0):
@@ -101,7 +102,7 @@ class ConvexSet:
                 if not move @ metric.times(move) > steepness * (move @ move):
                     break
                 steepness *= 2
-            if np.abs(move).max() <= self.epsilon * np.abs(new).max() + 1e-6 * np.abs(new - x).max():
+            if np.abs(move).max() <= self.epsilon * np.abs(new).max() + accuracy * np.abs(new - x).max():
                 return new
             count = 0 if move @ (new - point) < 0 else count + 1
             point, ahead = new, new + count / (count + 3) * (new - point)

@@ -86,48 +86,47 @@ class Source:
         """The draws for one point."""
         raise NotImplementedError
 
-    def sampler(self, key: jax.Array, points: int, block: int, strata: int | None = None) -> Sampler:
-        """A point's blocks are stratified in runs of `strata`, by default whole."""
+    def sampler(self, key: jax.Array, points: int, block: int) -> Sampler:
         try:
-            return self._compile(key, points, block, strata or block)
+            return self._compile(key, points, block)
         except (NotImplementedError, TypeError, ValueError):
             if not self._stratified:
                 raise
         self._stratified = False  # `poisson` takes only the usual keys. Any other fault shows again.
-        return self._compile(key, points, block, strata or block)
+        return self._compile(key, points, block)
 
-    def _draw(self, place: Place, points: int, block: int, strata: int) -> Tree:
+    def _draw(self, place: Place, points: int, block: int) -> Tree:
         raise NotImplementedError
 
     def _points(
-        self, place: Place, drawn: Tree, x: Tree, skeleton: Skeleton, *shape: int
+        self, place: Place, drawn: Tree, x: Tree, skeleton: Skeleton, points: int, block: int
     ) -> tuple[Callable[[Tree], Any], LazyStack]:
         """The chunk's points, and a function from one to its terms and its doubts."""
         raise NotImplementedError
 
-    def _compile(self, key: jax.Array, *shape: int) -> Sampler:
+    def _compile(self, key: jax.Array, points: int, block: int) -> Sampler:
         coordinates = self._coordinates
 
         def draw(place: Place) -> Tree:
-            return mesh.with_automatic_axes(lambda place: self._draw(place, *shape), place)
+            return mesh.with_automatic_axes(lambda place: self._draw(place, points, block), place)
 
         def measure(place: Place, drawn: Tree, x: Tree, skeleton: Skeleton) -> Any:
-            terms_of, points = self._points(place, drawn, x, skeleton, *shape)
+            terms_of, stack = self._points(place, drawn, x, skeleton, points, block)
 
             def at_point(point: Tree) -> Any:
                 terms, flags = terms_of(point)
                 return (terms, Maximum(flags)), terms[ESTIMATE]
 
             with hardware.full_precision():
-                (terms, flags), estimates = batching.mean_and_stack(at_point, points)
+                (terms, flags), estimates = batching.mean_and_stack(at_point, stack)
             return terms, estimates, flags.value
 
-        label: Hashable = *self._label, *shape, self._stratified, self._gradients
+        label: Hashable = *self._label, points, block, self._stratified, self._gradients
         place = Place(key, *np.zeros(3, np.int32))
         draws = self._programs.find(("minimize: draw", label), draw, place)
         example = (
             place,
-            draws(place._replace(size=np.int32(shape[0]))),
+            draws(place._replace(size=np.int32(points))),
             coordinates.as_floats(coordinates.start),
             coordinates.skeleton,
         )
@@ -135,8 +134,8 @@ class Source:
             ("minimize: measure", label), lambda given: mesh.with_automatic_axes(measure, *given), example
         )
         return Sampler(
-            shape[0],
-            shape[0] * self.cost(shape[1]),
+            points,
+            points * self.cost(block),
             draws,
             lambda place, drawn, x: terms((place, drawn, coordinates.as_floats(x), coordinates.skeleton)),
         )
@@ -166,17 +165,17 @@ class Nested(Source):
         (xi, etas), x = batch.read(batch.points.take(0)), jax.tree.map(jnp.ones_like, coordinates.floats)
         return oracle.outer(x, xi, oracle.inner(x, xi, etas))[0]
 
-    def _nested(self, place: Place, points: int, block: int, strata: int) -> NestedSampler:
-        outer_strata, inner_strata = (place.size, strata) if self._stratified else (1, 1)
+    def _nested(self, place: Place, points: int, block: int) -> NestedSampler:
+        outer_strata, inner_strata = (place.size, block) if self._stratified else (1, 1)
         return NestedSampler(self._problem, points, 4 * block, outer_strata, inner_strata, first=place.first)
 
-    def _draw(self, place: Place, points: int, block: int, strata: int) -> Tree:
-        return self._nested(place, points, block, strata).draw(jax.random.fold_in(place.key, place.group))
+    def _draw(self, place: Place, points: int, block: int) -> Tree:
+        return self._nested(place, points, block).draw(jax.random.fold_in(place.key, place.group))
 
     def _points(
-        self, place: Place, drawn: Tree, x: Tree, skeleton: Skeleton, *shape: int
+        self, place: Place, drawn: Tree, x: Tree, skeleton: Skeleton, points: int, block: int
     ) -> tuple[Callable[[Tree], Any], LazyStack]:
-        batch, oracle = self._nested(place, *shape).batch(drawn), CSOOracle(self._problem, None, skeleton)
+        batch, oracle = self._nested(place, points, block).batch(drawn), CSOOracle(self._problem, None, skeleton)
         flat, unravel = ravel_pytree(x)
 
         def terms_of(point: Tree) -> Any:
@@ -202,11 +201,11 @@ class Repeated(Source):
     def cost(self, block: int) -> float:
         return self._cost
 
-    def _draw(self, place: Place, points: int, block: int, strata: int) -> Tree:
+    def _draw(self, place: Place, points: int, block: int) -> Tree:
         return jax.random.fold_in(place.key, place.group)
 
     def _points(
-        self, place: Place, drawn: Tree, x: Tree, skeleton: Skeleton, *shape: int
+        self, place: Place, drawn: Tree, x: Tree, skeleton: Skeleton, points: int, block: int
     ) -> tuple[Callable[[Tree], Any], LazyStack]:
         estimator, params = self._estimator, skeleton.fill(x)
 
@@ -217,7 +216,7 @@ class Repeated(Source):
             row = ravel_pytree(trees.widen((info.value, gradient if self._gradients else ())))[0]
             return row[None], jax.tree.map(lambda flag: jnp.any(flag).astype(row.dtype), info.doubts)
 
-        return terms_of, LazyStack.computed(lambda index: place.first + index, shape[0])
+        return terms_of, LazyStack.computed(lambda index: place.first + index, points)
 
 
 class _Pooled(NamedTuple):

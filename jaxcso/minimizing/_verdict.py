@@ -120,8 +120,7 @@ class _Root:
                     break
 
     def metric(self) -> Dense | None:
-        sizes = np.where(self.is_firm, np.abs(self.curvatures), 1.0)
-        matrix = self.survey.in_entries(self.modes * sizes @ self.modes.T)
+        matrix = self.survey.convex(self.curvatures, self.modes, ~self.is_firm)
         return Dense(matrix) if (np.diag(matrix) > 0).all() and np.isfinite(matrix).all() else None
 
 
