@@ -22,10 +22,16 @@ class Chord(NamedTuple):
     signal: float
     blur: float  # the signal's uncertainty, from noise and from bending
     is_kink: bool = False
+    ends: tuple[np.ndarray, ...] = ()  # the gradients there
 
     @property
     def clarity(self) -> float:
         return -1.0 if np.isinf(self.blur) else self.signal / (self.blur or 1.0)
+
+    @property
+    def holds_a_turn(self) -> bool:
+        """Whether the slope changes its sign, clearly on both sides."""
+        return bool(self.ends) and min(self.ends[0] @ self.step, -self.ends[1] @ self.step) > self.signal / 64 > 0
 
     @property
     def is_clear(self) -> bool:
@@ -92,6 +98,8 @@ class Survey:
             directions, curvatures, _ = np.linalg.svd(matrix)
             return curvatures, np.abs(directions.T) @ self.blurs + 1e-12, directions
         curvatures, directions = np.linalg.eigh((matrix + matrix.T) / 2)
+        if len(self.parts) == 1 and np.abs(matrix - matrix.T).max() > 0.1 and np.linalg.eigvals(matrix).real.min() > 0:
+            directions, curvatures, _ = np.linalg.svd(matrix)  # a constraint's row is no sign of a saddle
         if len(self.parts) == 1:
             return curvatures, np.sqrt(directions.T**2 @ self.blurs**2) * _VISIBLE / 2 + 1e-14, directions
         scatter = standard_error((directions * (self.parts @ directions)).sum(axis=1))
@@ -131,6 +139,7 @@ class Differences:
     def chord(self, step: np.ndarray, longest: float = np.inf) -> Chord:
         """Lengthens the step while the change is lost in noise, and shortens it while the gradient bends."""
         low, high, length = 0.0, np.inf, 1.0
+        turns: list[Chord] = []
         best = Chord(step, np.zeros_like(self.centre.gradients), 0.0, np.inf)
         last = best._replace(step=np.nan * step)
         leap = _LEAP if self.centre.gradient @ step else 4  # on a plateau, a valley must not be leapt over
@@ -139,6 +148,7 @@ class Differences:
             factor = np.clip(wanted / chord.signal, 1 / _LEAP, _LEAP) if chord.signal else leap
             is_bent = bend > self.straightness * chord.signal + _VISIBLE * noise or np.isinf(chord.blur)
             best = max(chord, best, key=lambda each: each.clarity)
+            turns += [chord] * bool(chord.holds_a_turn and chord.signal > 16 * _VISIBLE * noise)
             if _is_jump(chord, last, noise):
                 return chord._replace(is_kink=True)
             if not is_bent and (
@@ -152,6 +162,8 @@ class Differences:
             if low * _LEAP > longest or high < (2 if self.centre.gradient @ step else 1.2) * low:
                 break
             length, last = np.sqrt(low * high) if not low < length * factor < high else length * factor, chord
+        if not best.is_clear and turns:  # a kink that lies a little way off
+            return min(turns, key=lambda each: each.signal)._replace(is_kink=True)
         return best if np.isfinite(best.blur) else best._replace(blur=0.0)
 
     def _measure(self, step: np.ndarray) -> tuple[Chord, float, float, float]:
@@ -176,7 +188,12 @@ class Differences:
             change = max(abs(end.value - centre.value) for end in (ahead, behind))
             slope = sum(abs(end.gradient @ half) for end in (ahead, behind))
             bend += change * (change > 16 * (slope + self.value_noise) + self.epsilon**0.5 * abs(centre.value))
-            return Chord(half, changes, signal, noise + bend), noise, bend, self.ratio * noise
+            return (
+                Chord(half, changes, signal, noise + bend, False, (ahead.gradient, behind.gradient)),
+                noise,
+                bend,
+                self.ratio * noise,
+            )
         # On shared draws most of the noise cancels. What is left is large if few draws cross a kink.
         scatter = float(standard_error(signals)) + rounding
         wanted = np.clip((10 * scatter) ** 2 / (signal or np.inf), self.ratio * noise, _LEAP * self.ratio * noise)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+import scipy.optimize
 
 from jaxcso.minimizing._coordinates import Coordinates
 from jaxcso.minimizing._descent import Point
@@ -34,7 +35,7 @@ def judge(
 
     Inside the region that is g itself, and it asks for no point outside.
     """
-    rates = region.step_sizes(np.minimum(1 / metric.diagonal, sizes / (np.abs(point.gradient) + 1e-100)))
+    rates = region.step_sizes(np.minimum(1 / metric.diagonal, sizes / (8 * np.abs(point.gradient) + 1e-100)))
 
     def normal_map(z: np.ndarray) -> Point:
         x = coordinates.rounded(inside := region.nearest(z))
@@ -44,11 +45,20 @@ def judge(
     aim, epsilon = point.x - rates * point.gradient, coordinates.epsilon
     centre = normal_map(point.x + (aim - region.nearest(aim)))
     differences = exact_differences(normal_map, centre, sizes, epsilon)
-    root = _Root(differences, differences.survey(first_steps(sizes, epsilon), passes=3, clarity=0.05))
+    is_held = region.held(point.x, point.gradient, _MARGIN * np.linalg.norm(differences.noise, axis=0))
+    steps = first_steps(sizes, epsilon)[:, ~is_held | is_held.all()]
+    root = _Root(differences, differences.survey(steps, passes=3, clarity=0.05))
     across, noise = root.chords.sum(axis=1) * 3e-4 / epsilon**0.5, differences.value_noise + epsilon * abs(point.value)
     if contradicts(lambda x: objective(region.nearest(x)), point, across, noise):
         fail("not_a_gradient")
-    root.leave_saddle()
+    for direction in root.ways_down(point.gradient * is_held, rates):  # the objective keeps the lowest point tried
+        for length in 4.0 ** np.arange(10):
+            if (
+                not -64 * noise
+                <= objective(region.nearest(point.x + length * direction)).value - point.value
+                <= 4 * noise
+            ):
+                break
 
     def reach(shifts: np.ndarray) -> np.ndarray:
         """How far x moves, in all, when z moves by these rows."""
@@ -56,10 +66,9 @@ def judge(
         return np.linalg.norm(np.abs(np.reshape(ends, (-1, 2, sizes.size))).max(axis=1), axis=0)
 
     floor = reach(root.unseen(max(epsilon, point.accuracy / _MARGIN))) + epsilon * np.abs(point.x)
-    is_held = region.held(point.x, point.gradient, np.linalg.norm(differences.noise, axis=0))
     error, floor = np.where(root.is_open() & ~is_held, np.inf, [floor + reach(_MARGIN * root.step[None]), floor])
     gain = _MARGIN * abs(centre.gradient @ root.step) + sum(2 * chord.signal for chord in root.kinks)
-    return Verdict(error, floor, gain, differences.value_noise, root.metric() or metric)
+    return Verdict(error, floor, gain, differences.value_noise, root.metric(is_held / rates) or metric)
 
 
 class _Root:
@@ -109,18 +118,24 @@ class _Root:
             is_open |= is_far & (bool(beyond.doubts) | (self.inverse @ beyond.gradient * self.step > 0))
         return is_open
 
-    def leave_saddle(self) -> None:
-        """Tries points along the concave modes. The objective keeps the lowest."""
-        centre, survey = self.centre, self.survey
-        noise = 4 * self.differences.value_noise + 16 * self.differences.epsilon * abs(centre.value)
-        for mode in self.modes[:, self.curvatures < -self.blurs].T[:3]:
-            for length in np.median(survey.sizes) * 4.0 ** np.arange(10):
-                ends = [self.function(centre.x + sign * length * survey.steps @ mode) for sign in (1, -1)]
-                if any(abs(end.value - centre.value) > noise for end in ends):
-                    break
+    def ways_down(self, pressure: np.ndarray, rates: np.ndarray) -> list[np.ndarray]:
+        """That Newton's step cannot see: off a saddle, or along the kinks that have jammed the steps.
 
-    def metric(self) -> Dense | None:
-        matrix = self.survey.convex(self.curvatures, self.modes, ~self.is_firm)
+        The second is against the shortest mean of the gradients nearby, less what the bounds bear.
+        """
+        survey, size = self.survey, np.median(self.survey.sizes)
+        if not self.kinks:
+            concave = (size * survey.steps @ self.modes[:, self.curvatures < -self.blurs]).T[:3]
+            return [*concave, *-concave]
+        units, normals = np.where(pressure, rates**0.5, survey.units), np.diag(np.sign(pressure))[pressure != 0]
+        gradients = np.array([end + pressure for chord in survey.chords for end in chord.ends]) * units
+        gradients /= np.abs(gradients).max()
+        table = np.vstack([np.column_stack([gradients, np.ones(len(gradients))]), np.pad(-normals, [(0, 0), (0, 1)])]).T
+        shortest = table[:-1] @ scipy.optimize.nnls(table, np.eye(len(table))[-1], maxiter=50 * len(table))[0]
+        return [-size * units * shortest / np.abs(shortest).max()] if np.abs(shortest).max() > 1e-9 else []
+
+    def metric(self, more: np.ndarray) -> Dense | None:
+        matrix = self.survey.convex(self.curvatures, self.modes, ~self.is_firm) + np.diag(more)
         return Dense(matrix) if (np.diag(matrix) > 0).all() and np.isfinite(matrix).all() else None
 
 
@@ -130,7 +145,7 @@ def first_steps(sizes: np.ndarray, epsilon: float) -> np.ndarray:
 
 def exact_differences(function: Function, centre: Point, sizes: np.ndarray, epsilon: float) -> Differences:
     """Rounding is what a smooth curve through a few close points leaves over. They lie to one side of any kink."""
-    places, left = np.arange(8.0, 16.0), np.zeros((1, 1 + sizes.size))
+    places, left = np.arange(8.0) + 8 * epsilon**-0.25, np.zeros((1, 1 + sizes.size))
     direction = epsilon**0.75 / 4 * sizes * np.random.default_rng(0).uniform(0.5, 1.5, sizes.size)
     direction[1::3] *= -1
     for sign in (1, -1):

@@ -13,6 +13,7 @@ import pytest
 import jaxcso
 from experiments.exact_problems import SAMPLED
 from jaxcso.minimizing import _groups, _stream
+from jaxcso.minimizing._sources import CORRECTION, ESTIMATE
 from tests.support import KEY, lower_bound
 
 slow = pytest.mark.slow
@@ -261,8 +262,9 @@ def test_a_values_interval_counts_its_bias(name, monkeypatch):
     misses, errors = intervals()
     assert is_covered(misses, errors)
     assert np.median(errors / misses) < 5
-    monkeypatch.setattr(_stream, "_FIRST_BLOCK", 1)
     monkeypatch.setattr(_groups.Pool, "bias_per_refinement", lambda *arguments: 0.0)
+    plain_mean = lambda pool, term: pool.terms[:, term, :1] - (term == ESTIMATE) * pool.terms[:, CORRECTION, :1]  # noqa: E731
+    monkeypatch.setattr(_groups.Pool, "column", plain_mean)
     assert not is_covered(*intervals())
 
 
