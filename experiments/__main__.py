@@ -11,7 +11,7 @@ EXPERIMENTS = {
     "invariant-logistic": "logistic regression on noisy features: BSGD against SAA",
     "rates": "measured bias and convergence rates beside the theorems'",
     "spider-rate": "BSpiderBoost's measured rate beside its theorem's",
-    "coverage": "how often the errors of minimize and evaluate cover the truth",
+    "coverage": "how often the errors of minimize cover the truth",
     "debiasing": "stratified draws, the jackknife and MLMC against BSGD",
     "pharmacokinetic-design": "sampling times by information gain: proposals and stratified draws",
     "recommendation": "the settings that diagnose recommends, against a grid search",

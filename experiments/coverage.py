@@ -1,4 +1,4 @@
-"""How often the errors of `minimize` and `evaluate` cover the truth, on problems with exact answers.
+"""How often the errors of `minimize` cover the truth, on problems with exact answers.
 
 No setting is passed. Each problem is solved as stated, and with each entry of x in other units. A sampled problem's
 seeds change its key. A deterministic one's change its start.
@@ -19,7 +19,7 @@ from experiments.exact_problems import DETERMINISTIC, SAMPLED, Known
 
 PROBLEMS = SAMPLED | DETERMINISTIC
 UNITS = np.array([1e-3, 1e3, 30.0, 1.0, 1e-2, 1e4])
-QUANTITIES = ("params", "value", "evaluate")
+QUANTITIES = ("params", "value")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +47,6 @@ def trial(settings: Settings, seed: int, *, problem: str, units: str) -> harness
     x = np.asarray(result.params, float) / scales
     run = {"params_miss": np.abs(x - known.answer), "params_error": np.asarray(result.error) / scales}
     run |= {"value_miss": abs(result.value - known.objective(x)), "value_error": result.value_error}
-    if units == "stated":  # they do not enter the value
-        value = jaxcso.evaluate(built, jnp.asarray(known.answer), key=key)
-        truth = known.objective(np.array(known.answer))
-        run |= {"evaluate_miss": abs(value.value - truth), "evaluate_error": value.error}
     return run | {"gap": known.objective(x) - known.objective(np.array(known.answer))}
 
 
@@ -58,9 +54,6 @@ def row(result: harness.Result) -> dict[str, Any]:
     """A failure or an infinite error counts as a miss. Of the entries of x, the one covered least is shown."""
     entries = dict(result.cell)
     for name in QUANTITIES:
-        if f"{name}_miss" not in result.runs[0]:
-            entries[name] = ""
-            continue
         misses, errors = result.curves(f"{name}_miss"), result.curves(f"{name}_error")
         entries[name] = f"{((misses <= errors) & np.isfinite(errors)).mean(axis=0).min():.0%}"
         if result.cell["problem"] in SAMPLED:
@@ -72,7 +65,7 @@ def row(result: harness.Result) -> dict[str, Any]:
 
 def figure(results: list[harness.Result]) -> Figure:
     figure, (panels,) = harness.panels(1, 2)
-    for panel, name in zip(panels, QUANTITIES, strict=False):
+    for panel, name in zip(panels, QUANTITIES, strict=True):
         panel.set(xlabel=f"miss of {name}, over its error", ylabel="share of seeds below", xlim=(0, 1.5))
         panel.plot([1, 1, 0], [0, 0.95, 0.95], color="grey", linewidth=0.8)
         for index, problem in enumerate(dict.fromkeys(result.cell["problem"] for result in results)):

@@ -145,7 +145,7 @@ def first_steps(sizes: np.ndarray, epsilon: float) -> np.ndarray:
 
 def exact_differences(function: Function, centre: Point, sizes: np.ndarray, epsilon: float) -> Differences:
     """Rounding is what a smooth curve through a few close points leaves over. They lie to one side of any kink."""
-    places, left = np.arange(8.0) + 8 * epsilon**-0.25, np.zeros((1, 1 + sizes.size))
+    places, left = np.arange(8.0, 16.0), np.zeros((1, 1 + sizes.size))
     direction = epsilon**0.75 / 4 * sizes * np.random.default_rng(0).uniform(0.5, 1.5, sizes.size)
     direction[1::3] *= -1
     for sign in (1, -1):
