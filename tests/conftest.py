@@ -1,7 +1,6 @@
 import gc
 import importlib.metadata
 import os
-import pathlib
 
 # Tests compile many programs and run each once, so machine code is not worth optimising. Child processes inherit this.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
@@ -33,13 +32,3 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
-
-
-def pytest_addoption(parser):
-    parser.addoption("--list-skipped", type=pathlib.Path, help="a file for the skipped tests, to run as pytest @FILE")
-
-
-def pytest_terminal_summary(terminalreporter, config):
-    if path := config.getoption("--list-skipped"):
-        skipped = {report.nodeid for report in terminalreporter.stats.get("skipped", [])}
-        path.write_text("".join(f"{name}\n" for name in sorted(skipped)), encoding="utf-8")

@@ -34,7 +34,8 @@ class Coordinates:
         """NumPy arrays of the dtypes of x, with None at the leaves that are not floats."""
         parts = zip(np.split(x, self._cuts), self._leaves, strict=True)
         with np.errstate(over="ignore"):
-            return self._structure.unflatten(part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in parts)
+            leaves = [part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in parts]
+        return jax.tree.unflatten(self._structure, leaves)
 
     def as_tree(self, x: np.ndarray) -> Tree:
         return self.skeleton.fill(jax.tree.map(jnp.asarray, self.as_floats(x)))

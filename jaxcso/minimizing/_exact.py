@@ -60,8 +60,8 @@ class Objective:
 
     def _arguments(self, x: np.ndarray, accuracy: float) -> Tree:
         state = self._first_state if self.best is None else self.best.state
-        accuracy = np.asarray(accuracy, jnp.result_type(float) if self._tight < 1e-3 else np.float32)
-        return self._coordinates.as_floats(x), self._coordinates.skeleton, state, self._key, accuracy
+        typed = np.asarray(accuracy, jnp.result_type(float) if self._tight < 1e-3 else np.float32)
+        return self._coordinates.as_floats(x), self._coordinates.skeleton, state, self._key, typed
 
     def _at(self, x: np.ndarray, accuracy: float) -> Point:
         reports, state = self._estimate(self._arguments(x, accuracy))

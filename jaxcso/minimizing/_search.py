@@ -1,6 +1,7 @@
 """What the two kinds of search share: the request, the best point so far, the history, and the ways to stop."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -97,7 +98,7 @@ class Search:
         assert self.tolerance is not None and self.error is not None
         ratios = np.where(np.isinf(self.tolerance), 0, self.error / np.minimum(self.tolerance, 1e300))
         worst = ratios.argmax()
-        (name,) = self.coordinates.names(worst[None])
+        (name,) = self.coordinates.names(np.array([worst]))
         return ratios[
             worst
         ], f"{name} has an error of {self.error[worst]:.2g}, for a tolerance of {self.tolerance[worst]:.2g}"
@@ -134,5 +135,5 @@ class Search:
             doubts=dict.fromkeys(causes, True),
             last_params=coordinates.as_tree(x),
             ended=ended,
-            _measure_hessian=measure and (lambda: measure(x)),
+            _measure_hessian=None if measure is None else functools.partial(measure, x),
         )

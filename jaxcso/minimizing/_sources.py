@@ -45,9 +45,9 @@ class Place(NamedTuple):
     """A chunk among the draws: from point `first` on, in a Latin hypercube of `size` outer points."""
 
     key: jax.Array
-    group: np.ndarray
-    first: np.ndarray
-    size: np.ndarray
+    group: Any
+    first: Any
+    size: Any
 
 
 class Chunk(NamedTuple):
@@ -80,7 +80,8 @@ class Source:
 
     def __init__(self, coordinates: Coordinates, programs: Programs, gradients: bool) -> None:
         self._coordinates, self._programs, self._gradients = coordinates, programs, gradients
-        self._stratified, self._label = True, ()
+        self._stratified = True
+        self._label: tuple[float, ...] = ()
 
     def cost(self, block: int) -> float:
         """The draws for one point."""
