@@ -54,20 +54,23 @@ class Fit:
         """At the target."""
         pool, model, x = self.pool, self._model, self.target
         factor = pool.bias_per_refinement(self.whitened(CORRECTION), self.whitened(REFINEMENT))
-        biases = np.stack([factor * pool.mean(pool.terms[:, REFINEMENT]), pool.lasting_bias()])[:, 1:]
-        noises = np.vstack([pool.quantile * pool.scatter(self._gradients), (self._drifts.T * pool.weights**0.5).T])
+        biases = np.stack([factor * pool.mean(pool.terms[:, REFINEMENT]), pool.mean(stored := pool.stored_biases())])[
+            :, 1:
+        ]
+        noises = np.vstack([pool.margins(self._gradients), (self._drifts.T * pool.weights**0.5).T])
         pushes = np.vstack([np.linalg.qr(noises, mode="r"), biases])  # as few rows as give the same covariance
         moves = self._region.response(x, gradient := self.gradient(x), model.metric, pushes)
         noise, rounding = np.linalg.norm(moves[:-2], axis=0), 4 * epsilon * np.abs(x)
         is_pinned = (noise <= rounding.max()) & (gradient != 0)  # by the region, however flat the objective is
-        is_open = model.survey.touched_by(model.flat, 0.1) & ~is_pinned
+        is_open = (model.survey.touched_by(model.flat, 0.1) & ~is_pinned) | pool.has_only_singles
         total = np.where(is_open, np.inf, bound(noise, moves[-2] + moves[-1]) + rounding)
 
         values, rises = self._values(x)
-        value_bias = sum(pool.bias_of_value()) + ((biases @ model.whitening) ** 2).sum()
+        value_bias = pool.bias_of_value()[0] + ((biases @ model.whitening) ** 2).sum()
         of_model = self._blur * pool.mean(rises) + 2 * self._expected_gap
-        value_noise = np.hypot(pool.quantile * np.linalg.norm(pool.scatter(values)), of_model)
-        return Errors(total, noise, moves[-1], float(bound(value_noise, value_bias)) + 4 * epsilon * abs(self.value(x)))
+        value_noise = np.hypot(np.linalg.norm(pool.margins(values)), of_model)
+        lasting = moves[-1] * pool.is_seen(stored[:, 1:] @ model.whitening)
+        return Errors(total, noise, lasting, float(bound(value_noise, value_bias)) + 4 * epsilon * abs(self.value(x)))
 
     def whitened(self, term: int) -> np.ndarray:
         """Each group's gradient of a term, in units in which its square is twice the gap that it would cause."""

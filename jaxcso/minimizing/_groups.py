@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from jaxcso.minimizing._sources import CORRECTION, EXHAUSTED, IS_SINGLE, REFINEMENT, SINGLE, Place, Sampler
+from jaxcso.minimizing._sources import (
+    CORRECTION,
+    EXHAUSTED,
+    IS_PAIR,
+    IS_SINGLE,
+    PAIR,
+    REFINEMENT,
+    SINGLE,
+    Place,
+    Sampler,
+)
 
 _ENOUGH_TO_STOP = 16  # groups. With fewer, a scatter that is small by chance would often end the run
 _EXTREMES = 50
@@ -79,7 +89,8 @@ class Pool:
         self.weights = np.array([len(group.places) for group in groups]) / self.chunks
         self.terms = np.stack([group.terms for group in groups])
         freedom = max((self.weights**2).sum() ** 2 / (self.weights**4).sum() - 1, 1)
-        self.quantile = float(scipy.special.stdtrit(freedom, 0.975))  # Student's, for a 95% interval
+        self._quantile = float(scipy.special.stdtrit(freedom, 0.975))  # Student's, for a 95% interval
+        self.has_only_singles = bool(self.terms[:, IS_SINGLE, 0].min() > 0.999)  # then nothing measures the bias
         self.is_seasoned = len(groups) >= _ENOUGH_TO_STOP
 
     def column(self, term: int) -> np.ndarray:
@@ -91,6 +102,16 @@ class Pool:
 
     def scatter(self, rows: np.ndarray) -> np.ndarray:
         return ((rows - self.mean(rows)).T * self.weights / np.sqrt(np.maximum(1 - self.weights, 1e-9))).T
+
+    def margins(self, rows: np.ndarray) -> np.ndarray:
+        """The scatter, at the size of a 95% interval.
+
+        Strata leave most of the noise in the tails, and a skewed mean is short of its rare large terms more often than
+        Student's quantile allows. The extra width restores the coverage for lognormal terms with a deviation up to 1.6.
+        """
+        scatter = self.scatter(rows)
+        skew = np.abs(((scatter / (np.linalg.norm(scatter, axis=0) + 1e-300)) ** 3).sum(axis=0))
+        return scatter * (self._quantile + 4 * np.maximum(skew - 0.1, 0))
 
     def square(self, rows: np.ndarray) -> tuple[float, float]:
         """The squared length of the mean without its noise, and that of the noise."""
@@ -111,15 +132,27 @@ class Pool:
         return 1 / 3 + (ratio / (1 - ratio) - 1 / 3) * min((ratio - 0.5) / 0.1, 1)
 
     def bias_of_value(self) -> tuple[float, float]:
-        """What more inner draws would remove, and what they would not."""
+        """All of it, and the part that surely no draw removes."""
         factor = self.bias_per_refinement(self.column(CORRECTION), self.column(REFINEMENT))
-        return abs(factor * self.mean(self.column(REFINEMENT)).item()), abs(self.lasting_bias()[0])
+        if self.has_only_singles:
+            return np.inf, np.inf
+        stored = abs(self.mean(self.stored_biases()[:, 0]))
+        lasting = stored * self.is_seen(self.stored_biases()[:, :1])
+        return abs(factor * self.mean(self.column(REFINEMENT)).item()) + stored, lasting
 
-    def lasting_bias(self) -> np.ndarray:
-        """That of stored samples, which no draw removes. Points with a single one are taken to be like the others."""
-        mean = self.mean(self.terms)
-        singles = mean[IS_SINGLE, 0]
-        return mean[EXHAUSTED] / 3 - mean[SINGLE] * singles / max(1 - singles, 1e-9)
+    def is_seen(self, rows: np.ndarray) -> bool:
+        signal, noise = self.square(rows)
+        return signal > 16 * noise
+
+    def stored_biases(self) -> np.ndarray:
+        """Each group's measure of the bias that stored samples leave.
+
+        A point with under four cannot measure its own, so the others show what so few samples do to them.
+        """
+        terms, (single, pair) = self.terms, self.mean(self.terms)[[IS_SINGLE, IS_PAIR], 0]
+        if (others := 1 - single - pair) > 0.01:
+            return terms[:, EXHAUSTED] / 3 - (single * terms[:, SINGLE] + pair * terms[:, PAIR]) / others
+        return terms[:, CORRECTION] * (1 / 3 + 2 * single / max(pair, 1e-9))
 
 
 def bound(noise: Any, bias: Any) -> Any:

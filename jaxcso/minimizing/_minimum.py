@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_ROWS = 10  # of entries, in the table and the plot
+_ENDINGS = {"budget": "budget spent", "tolerance": "tolerance met", "callback": "stopped by callback"}
 
 
 class Value(NamedTuple):
@@ -95,10 +96,9 @@ class Minimum:
             axes[1].set(xlabel="step", ylabel="gradient norm")
             return figure
         for index, (name, entry, error) in enumerate(zip(names, params, errors, strict=True)):
-            axes[1].plot(history["step"], history["x"][:, index], ".-", color=f"C{index}", label=name)
-            if np.isfinite(error):
-                axes[1].axhspan(entry - error, entry + error, color=f"C{index}", alpha=0.2, linewidth=0)
-        axes[1].set(xlabel="step", ylabel="x, with its final error")
+            path, label = history["x"][:, index] - entry, f"{name} = {with_error(entry, error)}"
+            axes[1].plot(history["step"], path / (np.abs(path).max(initial=0) or 1), ".-", label=label)
+        axes[1].set(xlabel="step", ylabel="distance from the end, over its largest")
         figure.legend(loc="outside right upper", frameon=False)
         return figure
 
@@ -111,7 +111,12 @@ class Minimum:
         causes = "".join(f", {name}" for name, flag in self.doubts.items() if flag)
         width, steps = max(map(len, rows)), len(self.history["step"][1:])
         lines = [f"  {name:<{width}}  {text}" for name, text in rows.items()]
-        return "\n".join([f"Minimum ({self.ended}{causes}): {steps:,} steps, {self.samples:,} draws", *lines])
+        return "\n".join(
+            [
+                f"Minimum ({_ENDINGS.get(self.ended, self.ended)}{causes}): {steps:,} steps, {self.samples:,} draws",
+                *lines,
+            ]
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_measure_hessian": None}

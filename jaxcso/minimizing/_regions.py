@@ -133,7 +133,8 @@ def region_of(coordinates: Coordinates, bounds: Any, projection: Callable[[Tree]
         raise TypeError(
             f"bounds is {checks.describe(bounds)}. Pass (low, high), each a number, None or a tree like x0."
         )
-    low, high = coordinates.spread("bounds[0]", bounds[0], -np.inf), coordinates.spread("bounds[1]", bounds[1], np.inf)
+    low = coordinates.spread("bounds[0], which holds all the lower bounds,", bounds[0], -np.inf)
+    high = coordinates.spread("bounds[1], which holds all the upper bounds,", bounds[1], np.inf)
     if (crossed := np.flatnonzero((low > high) | (low == np.inf) | (high == -np.inf))).size:
         raise ValueError(
             f"bounds leave no room for {coordinates.names(crossed[:1])[0]}: from {low[crossed[0]]} to "

@@ -137,8 +137,8 @@ def evaluate_by_sampling(source: Source, search: Search, key: jax.Array) -> None
             continue
         pool = Pool(stream.groups)
         values, (bias, lasting) = pool.column(ESTIMATE), pool.bias_of_value()
-        noise, search.value = pool.quantile * np.linalg.norm(pool.scatter(values), axis=0), pool.mean(values).item()
-        search.value_error = bound(noise, bias + lasting).item() + 4 * search.coordinates.epsilon * abs(search.value)
+        noise, search.value = np.linalg.norm(pool.margins(values), axis=0), pool.mean(values).item()
+        search.value_error = bound(noise, bias).item() + 4 * search.coordinates.epsilon * abs(search.value)
         if stream.is_spent or (search.value_error <= tolerance and pool.is_seasoned):
             break
         if search.samples >= next_look:

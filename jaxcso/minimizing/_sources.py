@@ -34,11 +34,12 @@ from jaxcso.minimizing._coordinates import Coordinates
     CORRECTION,  # P4 - P2
     REFINEMENT,  # the estimate, less the same at half the inner draws
     INNER_NOISE,  # half the difference between two independent estimates at half the inner draws
-    EXHAUSTED,  # for points whose stored samples are all used: what REFINEMENT would be if there were only so many
-    SINGLE,  # what the estimate would gain from using one stored sample
-    IS_SINGLE,  # whether the point has only one
-) = range(7)
-_TERMS = 7
+    EXHAUSTED,  # for points with four or more stored samples, all used: what REFINEMENT would be with only so many
+    SINGLE,  # for points with four or more: what the estimate would gain from using one sample,
+    PAIR,  # or two
+    IS_SINGLE,  # whether the point has one sample,
+    IS_PAIR,  # or two or three
+) = range(_TERMS := 9)
 
 
 class Place(NamedTuple):
@@ -241,8 +242,10 @@ def _terms(oracle: CSOOracle, x: Tree, xi: Tree, etas: InnerDraws) -> jax.Array:
     _, plain, estimate, (a, b) = pooled(etas, 2)
     terms = [estimate, estimate - plain, estimate - (a + b) / 2, (a - b) / 2]
     if etas.real is not None:
-        terms.append(jnp.where(etas.real < len(etas), terms[REFINEMENT], 0))
-        terms += [pooled(ends(etas, 1)[0], 0).plain - estimate, (etas.real == 1).astype(estimate.dtype)]
+        has_four, (one, two) = etas.real >= 4, (pooled(ends(etas, size)[0], 1).jackknife for size in (1, 2))
+        exhausted = jnp.where(etas.real < len(etas), terms[REFINEMENT], 0)
+        terms += [jnp.where(has_four, term, 0) for term in (exhausted, one - estimate, two - estimate)]
+        terms += [flag.astype(estimate.dtype) for flag in (etas.real == 1, (etas.real > 1) & ~has_four)]
         # Asked for half as many, a point would still use all that it has. So the refinements add up.
         terms[REFINEMENT] = estimate - pooled(ends(etas, len(etas) // 2)[0], 2).jackknife
     return jnp.stack(terms)

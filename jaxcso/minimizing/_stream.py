@@ -76,6 +76,8 @@ class Stream:
         `estimates`, and the rows of any term from `scaled`, are in the units in which the error counts.
         """
         now, cost, points = self.block, self._source.cost, pool.chunks * self.sampler.points
+        if self._search.samples > min(self.budget, DEFAULT_BUDGET) / 16:
+            self._least_block = now  # or a rare large draw, which makes fewer look better, would be thrown away
         left = min(self.left, needed - self._search.samples)
         variance = pool.square(estimates)[1] * points
         inner = min(pool.square(scaled(INNER_NOISE))[1] * points, variance)
@@ -112,7 +114,7 @@ class Stream:
         self.tail, self.fewest_chunks = Tail(), math.ceil(self._fewest_points / PARTS / points)
 
     def _other_blocks(self) -> list[int]:
-        """Those for which the draws that are left pay. After a change, the blocks only grow."""
+        """Those for which the draws that are left pay."""
         if self.left < min(self.budget, DEFAULT_BUDGET) / 8:
             return []
         blocks = (2**power for power in range(self._source.largest_block.bit_length()))

@@ -44,7 +44,8 @@ def grouped(
         outer: :math:`f`: ``outer(x, point, mean) -> scalar``.
         points: An array with a row for each group, or a pytree of such arrays. A data frame gives a dict of columns.
         samples: The same with a row for each sample, in any order.
-        groups: For each sample, the row of ``points`` that it belongs to, counting from 0.
+        groups: For each sample, the row of ``points`` that it belongs to, counting from 0. If ``points`` is a data
+            frame or a series, labels that are not numbers are looked up in its index.
         pool: As for :class:`jaxcso.CSOProblem`.
         has_aux: As for :class:`jaxcso.CSOProblem`.
 
@@ -69,6 +70,7 @@ def grouped(
     """
     checks.function("inner", inner, "x", "point", "sample")
     checks.function("outer", outer, "x", "point", "mean")
+    groups = _by_label(groups, points)
     (points, count), (samples, rows) = _table("points", points), _table("samples", samples)
     members = _checked_groups(groups, rows, count)
     counts = np.bincount(members, minlength=count)
@@ -114,18 +116,32 @@ def _uniform_row(key: chex.PRNGKey, count: int) -> jax.Array:
 
 
 def _table(name: str, table: Any) -> tuple[Tree, int]:
-    def as_arrays(node: Any) -> Tree:
+    def as_arrays(node: Any, column: Any = None) -> Tree:
         if hasattr(node, "columns"):
-            return {column: as_arrays(node[column]) for column in node.columns}
+            return {column: as_arrays(node[column], column) for column in node.columns}
         array = node if isinstance(node, jax.Array) else np.asarray(node)
         if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
-            raise TypeError(f"{name} has a column of dtype {array.dtype}. Leave it out, or turn it into numbers.")
+            which = "a column" if column is None else f"the column {column!r}"
+            raise TypeError(f"{name} has {which} of dtype {array.dtype}. Leave it out, or turn it into numbers.")
         return array
 
     def is_column(node: Any) -> bool:
         return isinstance(node, list) and all(isinstance(entry, int | float) for entry in node)
 
     return checks.stacked(name, jax.tree.map(as_arrays, table, is_leaf=is_column))
+
+
+def _by_label(groups: Any, points: Any) -> Any:
+    """Row numbers, for labels from the index of a data frame."""
+    index = getattr(points, "index", None)
+    if not hasattr(index, "get_indexer") or is_traced(groups) or (labels := np.asarray(groups)).dtype.kind in "iuf":
+        return groups
+    rows = index.get_indexer(labels)  # type: ignore[union-attr]
+    if (rows < 0).any():
+        raise ValueError(
+            f"groups holds {labels[rows < 0][0]!r}, which is not in the index of points. Add it, or drop it."
+        )
+    return rows
 
 
 def _checked_groups(groups: Any, rows: int, count: int) -> np.ndarray:
@@ -140,7 +156,7 @@ def _checked_groups(groups: Any, rows: int, count: int) -> np.ndarray:
         stray = members[0] if members.dtype.kind not in "iuf" else members[~np.isin(members, np.arange(count))][0]
         raise ValueError(
             f"groups holds {np.asarray(stray).item()!r}, which is no row of points, from 0 to {count - 1:,}. For other "
-            "labels, pass np.unique(labels, return_inverse=True)[1], with points sorted by label."
+            "labels, pass points as a data frame with the labels as its index."
         )
     return members.astype(int)
 

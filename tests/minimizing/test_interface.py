@@ -36,8 +36,8 @@ def test_the_plot_shows_the_path(size):
     result = jaxcso.minimize(plain(lambda x: jnp.sum(jnp.cosh(x - 1))), np.zeros(size))
     value, path = result.plot().axes
     np.testing.assert_array_equal(value.lines[0].get_ydata(), result.history["value"])
-    shown = result.history["x"][:, 0] if size == 2 else result.history["gradient_norm"]
-    np.testing.assert_array_equal(path.lines[0].get_ydata(), shown)
+    shown = result.history["x"][:, 0] - 1 if size == 2 else result.history["gradient_norm"]
+    np.testing.assert_allclose(path.lines[0].get_ydata(), shown, atol=1e-6)
     assert ("1,990 more entries" in str(result)) == (size == 2000)
     plt.close("all")
 
@@ -100,7 +100,7 @@ ONES = np.ones(3, np.float32)
         (BOWL, START, {"tolerance": {"w": 1}}, "tolerance is a dict, which does not fit x0"),
         (BOWL, START, {"bounds": 1}, r"bounds is 1. Pass \(low, high\)"),
         (BOWL, START, {"bounds": ({"w": [0, 2], "b": 0}, 1)}, r"no room for x\['w'\]\[1\]"),
-        (BOWL, START, {"bounds": (np.nan, 1)}, r"bounds\[0\] has a NaN"),
+        (BOWL, START, {"bounds": (np.nan, 1)}, r"bounds\[0\].* has a NaN"),
         (BOWL, START, {"bounds": (0, 1), "projection": lambda x: x}, "both given"),
         (BOWL, START, {"projection": lambda x: x["w"]}, "projection returned an x"),
         (BOWL, START, {"callback": lambda row: None}, r"callback\(row, result\)"),

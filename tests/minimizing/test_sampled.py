@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.special
 
 import jaxcso
 from experiments.exact_problems import SAMPLED
@@ -230,6 +231,18 @@ def test_a_failure_is_early_and_names_its_cause(name):
 def test_a_long_tail_with_a_variance_is_no_failure():
     problem = single_level(lambda key: jnp.exp(1.5 * normal(key)), lambda x, xi: x**2 / 2 - x * xi)
     assert_covers(jaxcso.minimize(problem, 0.0), np.exp(1.5**2 / 2), 0.2)
+
+
+def test_an_interval_is_widened_for_a_skewed_mean():
+    """Groups of stratified lognormal draws, for which Student's interval alone covers too seldom."""
+    random, repeats, covered = np.random.default_rng(0), 600, []
+    draws = np.exp(1.6 * scipy.special.ndtri((np.arange(64) + random.random((repeats, 30, 64))) / 64)).mean(axis=2)
+    for means in draws:
+        pool = _groups.Pool([_groups.Group(0, [None], np.full((9, 1), mean), ()) for mean in means])
+        errors = np.linalg.norm(pool.margins(means)), 2.045 * np.linalg.norm(pool.scatter(means))
+        covered.append(abs(means.mean() - np.exp(1.6**2 / 2)) <= np.array(errors))
+    widened, plain = np.mean(covered, axis=0)
+    assert plain < 0.95 - 3 * np.sqrt(0.95 * 0.05 / repeats) < widened
 
 
 def nested_tail(outer):
