@@ -44,23 +44,23 @@ MESSAGES: dict[str, str] = {
         "With inexact=True, raise steps."
     ),
     "not_finite": (
-        "A loss, inner_prox or one of their derivatives is not finite. Check the data, start y inside the loss's "
-        "domain, and lower the rate of an inner optimizer that diverges."
+        "A loss, inner_root, inner_prox, a constraint or one of their derivatives is not finite. Check the data, start "
+        "y inside their domain, and lower the rate of an inner optimizer that diverges."
     ),
     "derivatives": (
-        "The derivatives of inner_loss or inner_prox disagree with their finite differences, as they do through "
-        "stop_gradient, a bisection or a tie in eigh. Give that part its true derivative with jax.custom_jvp, or use "
-        "pzobo, which takes none."
+        "The derivatives of inner_loss, inner_root, inner_prox or a constraint disagree with their finite differences, "
+        "as they do through stop_gradient, a bisection or a tie in eigh. Give that part its true derivative with "
+        "jax.custom_jvp, or use pzobo, which takes none."
     ),
     "kink": (
         "inner_loss has a kink at the solution, as an L1 penalty or a hinge has, so its Hessian says nothing of how y "
         "moves. Put such a penalty in inner_prox (see jaxcso.prox), smooth the loss, or use itd."
     ),
     "inner_solution": (
-        "The solver's y is more than 1% from a stationary point of inner_loss. If its steps are too few, raise them, "
-        "or solve with jaxcso.Newton(). If it solves another problem, through weight decay, a constraint, frozen "
-        "leaves or another scaling of the penalty, state that in inner_loss or inner_prox. To accept y as it is, pass "
-        "inexact=True."
+        "The solver's y is more than 1% from a stationary point of inner_loss, or a root of inner_root. If its steps "
+        "are too few, raise them, or solve with jaxcso.Newton(). If it solves another problem, through weight decay, "
+        "a constraint, frozen leaves or another scaling of the penalty, state that in inner_loss or inner_prox. To "
+        "accept y as it is, pass inexact=True."
     ),
     "negative_curvature": (
         "The inner Hessian has negative curvature at y, which is a saddle and not a minimum. Start y elsewhere, or "
@@ -74,6 +74,34 @@ MESSAGES: dict[str, str] = {
     "singular": (
         "The inner problem is flat, as far as its dtype can tell, along a direction that the outer loss depends on, so "
         "the derivative is not defined. Add a penalty or damping, or use float64."
+    ),
+    "no_root": (
+        "Newton's method did not reach a root of inner_root. Check that there is one at this x. Otherwise start y "
+        "nearer, pass a solver that suits the equations, such as InnerLoop(optax.sgd(1.0), steps) for a contraction, "
+        "or use float64."
+    ),
+    "singular_jacobian": (
+        "The Jacobian of inner_root is singular at the root, as far as its dtype can tell, so y has no derivative in "
+        "x. If the equations leave a level or a scale of y free, replace one of them by a normalisation. If two roots "
+        "meet here, move x. Otherwise add damping, or use float64."
+    ),
+    "infeasible": (
+        "No y was found that meets inner_equalities and inner_inequalities. Check their signs, since an inequality "
+        "holds where it is zero or less, and keep x where they can be met, as with bounds. If they are not convex, "
+        "start y nearer."
+    ),
+    "dependent_constraints": (
+        "The active constraints are dependent, and x moves them apart, so y has no derivative here. Leave out the "
+        "redundant ones, or move x a little."
+    ),
+    "weakly_active": (
+        "An inequality is active with a multiplier of zero, and x moves y across it, so the objective has a kink here "
+        "and no derivative. Move x a little, or use float64 if the multiplier is only small."
+    ),
+    "not_positive_definite": (
+        "The Hessian in the latents is not positive definite at the mode, as far as its dtype can tell, so there is no "
+        "Laplace approximation. Give every latent a proper prior or enough data, start the latents away from a "
+        "saddle, or use float64."
     ),
     "rounding": (
         "Rounding leaves an error above accuracy: the inner problem is too ill-conditioned for its dtype. Use float64, "

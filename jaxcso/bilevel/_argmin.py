@@ -14,13 +14,15 @@ from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
 from jaxcso._core.doubts import spoiled_by, throw_if_any
 from jaxcso._core.hardware import full_precision
-from jaxcso._core.partition import Skeleton, split_parameters
+from jaxcso._core.partition import Skeleton, is_float, is_traced, split_parameters
 from jaxcso._core.protocol import Doubts
 from jaxcso._core.trees import add_scaled, scale
-from jaxcso._tracing.traced import without_derivative
+from jaxcso._tracing.traced import Traced, without_derivative
 from jaxcso.bilevel import _guards
+from jaxcso.bilevel._ambiguity import Cotangent, moves, must_vanish, without_slope_at
 from jaxcso.bilevel._batches import Batches, NamedBatches, Stream, start_key
-from jaxcso.bilevel._checking import Checked, checked_accuracy
+from jaxcso.bilevel._checking import Checked, Minimum, checked_accuracy
+from jaxcso.bilevel._constraints import space_of
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._linear import Operator
 from jaxcso.bilevel._linear_solver import LinearSolver, Preconditioner, SolveFunction
@@ -28,7 +30,7 @@ from jaxcso.bilevel._linear_system import LinearSystem, prox_step
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel._vectors import Space, Vector
+from jaxcso.bilevel._vectors import Vector
 from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
 
@@ -57,7 +59,7 @@ def argmin(
         \frac{d y^*}{d x} = -(H + \lambda I)^{-1} \frac{\partial g_y}{\partial x}
 
     :math:`g` is the inner loss, and :math:`g_y` and :math:`H` are its gradient and Hessian in :math:`y`. An
-    ``inner_prox`` is handled as in :func:`aid`.
+    ``inner_prox`` and constraints are handled as in :func:`aid`. For an ``inner_root`` it returns the root.
 
     Forward, reverse and higher derivatives all work, in x and in whatever the problem's functions close over, under
     ``jit`` and ``vmap``. Each costs a linear solve, and none passes through the solver. Inside another problem's inner
@@ -94,6 +96,14 @@ def argmin(
     check_solver(problem, inner, differentiated_by="argmin")
     accuracy = checked_accuracy("argmin", problem, accuracy, inexact)
     linear = LinearSolver.of(solver, steps, step_size, tolerance, preconditioner, inexact)
+    linear.check_suits(problem)
+    if inexact:
+        _guards.refuse_constraints("argmin with inexact=True", problem)
+    if inexact and problem.inner_root is not None:
+        raise ValueError(
+            "problem has an inner_root, and argmin with inexact=True needs a symmetric Hessian. Leave inexact out, or "
+            "use aid."
+        )
     damping = checks.positive("damping", damping, or_zero=True)
     count = checks.count("product_batches", product_batches)
     if key is None and (problem.sample_inner is not None or (problem.sample_init is not None and y0 is None)):
@@ -119,7 +129,7 @@ def argmin(
 
         def check_at(x: X) -> Checked:
             stated = InnerProblem(losses, x, differentiable=True).as_stated(solving)
-            return Checked(stated, Space(start), linear, accuracy, damping)
+            return Checked(stated, space_of(stated, start), linear, accuracy, damping)
 
         return _checked_root(check_at, inner, x, start, solving)
 
@@ -141,10 +151,14 @@ def _checked_root(
         at = without_derivative(lambda pair: check_at(pair[0]).minimum(solver, pair[1], batches), (x, start))
         check = check_at(x)
 
-    def condition(y: Vector) -> Vector:
+    def imbalance_and_gradient(y: Vector) -> tuple[Vector, Vector]:
         with full_precision():
             landscape = check_at(x).landscape(at.anchor)
-            return at.end.units.imbalance(landscape, x, y, jax.grad(landscape.value)(y))
+            gradient = jax.grad(landscape.value)(y)
+            return at.end.units.imbalance(landscape, x, y, gradient), gradient
+
+    is_symmetric = check.landscape().is_symmetric
+    both = imbalance_and_gradient if is_symmetric else _without_false_slopes(imbalance_and_gradient, check_at, x, at)
 
     def solve(transposed: bool, _: Operator, b: Vector) -> Vector:
         with full_precision():  # JAX calls this only when it takes the derivative
@@ -154,8 +168,31 @@ def _checked_root(
     def invert(jacobian: Operator, b: Vector) -> Vector:
         return jax.lax.custom_linear_solve(jacobian, b, functools.partial(solve, False), functools.partial(solve, True))
 
-    y = jax.lax.custom_root(condition, at.end.y, lambda _, y: y, invert)
+    y = jax.lax.custom_root(lambda y: both(y)[0], at.end.y, lambda _, y: y, invert)
     return trees.cast_like(check.space.tree(y), start), check.doubts_of_y(at)
+
+
+def _without_false_slopes(
+    conditions: Callable[[Vector], tuple[Vector, Vector]], check_at: Callable[[X], Checked], x: X, at: Minimum
+) -> Callable[[Vector], tuple[Vector, Vector]]:
+    """The conditions, with a derivative of NaN in each value that they close over and in which the root has none."""
+    traced = Traced(conditions, at.end.y)
+    inputs = {index: value for index, value in enumerate(traced.constants) if is_traced(value) and is_float(value)}
+
+    def given(inputs: dict[int, jax.Array], y: Vector) -> tuple[Vector, Vector]:
+        return traced(y, [inputs.get(index, value) for index, value in enumerate(traced.constants)])
+
+    def find_masks(arguments: tuple[X, dict[int, jax.Array]]) -> dict[int, jax.Array]:
+        here = check_at(arguments[0]).linearised(at)
+        pullback = jax.vjp(lambda inputs: Cotangent(*given(inputs, at.end.y)), arguments[1])[1]
+        masks = moves(must_vanish(here, at.end), lambda each: pullback(each)[0], at.end, here.landscape.epsilon)
+        return {index: mask.any(0) for index, mask in masks.items()}
+
+    if not inputs:
+        return conditions
+    with full_precision():
+        masks = without_derivative(find_masks, (x, inputs))
+    return functools.partial(given, jax.tree.map(without_slope_at, inputs, masks))
 
 
 @dataclasses.dataclass(frozen=True)

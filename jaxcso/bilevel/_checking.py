@@ -18,7 +18,10 @@ from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Doubts
+from jaxcso.bilevel._ambiguity import Cotangent, moves, must_vanish
+from jaxcso.bilevel._constraints import SpaceWithMultipliers, landscape_of
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
+from jaxcso.bilevel._jacobian import linearised
 from jaxcso.bilevel._landscape import MOST_CG_STEPS, Landscape, Linearised
 from jaxcso.bilevel._linear_solver import LinearSolver
 from jaxcso.bilevel._losses import OuterGradients
@@ -26,11 +29,13 @@ from jaxcso.bilevel._problem import BilevelProblem, X, Y, can_be_stated
 from jaxcso.bilevel._vectors import Space, Vector, generic
 from jaxcso.bilevel._warm_start import WarmStart
 from jaxcso.bilevel.solvers._interface import InnerSolver
-from jaxcso.bilevel.solvers._newton import MOST_STEPS, Settled, default_accuracy, first_cause, settle
+from jaxcso.bilevel.solvers._newton import settle
+from jaxcso.bilevel.solvers._settled import MOST_STEPS, Settled, default_accuracy, first_cause
 
 _NEARLY_STATIONARY = 0.01  # the share of y by which a user's solver may be corrected
 _POLISHING_STEPS = 20  # for a large y. More would only help to name the cause of a failure
 _REFINEMENT = 0.01  # the accuracy of a correction to v
+_FLAT_MODE = 0.01  # a change of a log determinant over the last correction, which only a vanishing curvature gives
 
 
 def checked_accuracy(method: str, problem: BilevelProblem, accuracy: Any, inexact: Any) -> Any:
@@ -54,12 +59,9 @@ class Minimum:
 
     end: Settled
     anchor: Vector  # of the damping
-    faults: list[jax.Array]  # in the order of `_FAULTS`
+    faults: Doubts
     capped: jax.Array | None  # these two are the solver's
     optimizer_state: Tree
-
-
-_FAULTS = ("not_finite", "derivatives", "kink", "inner_solution", "negative_curvature", "no_minimum")
 
 
 class Hypergradient(NamedTuple):
@@ -97,7 +99,13 @@ class Checked:
     differences: bool = False
 
     def landscape(self, anchor: Vector | None = None) -> Landscape:
-        return Landscape(self.inner, self.space, self.differences, 0.0 if anchor is None else self.damping, anchor)
+        return landscape_of(self.inner, self.space, self.differences, 0.0 if anchor is None else self.damping, anchor)
+
+    def linearised(self, at: Minimum) -> Linearised:
+        return linearised(self.landscape(at.anchor), at.end.y).use(at.end.units, at.end.z)
+
+    def multipliers(self, at: Minimum) -> dict[str, Tree]:
+        return self.space.reported(at.end.y) if isinstance(self.space, SpaceWithMultipliers) else {}
 
     @property
     def goal(self) -> Any:
@@ -110,10 +118,10 @@ class Checked:
         landscape = self.landscape(None if trusted else given)
         steps = max(MOST_STEPS, solver.steps or 0) if trusted else MOST_STEPS
         end = settle(landscape, given, steps if trusted or self.space.is_small else _POLISHING_STEPS)
-        faults = end.faults(landscape) | {"derivatives": _derivatives_lie(landscape, end)}
+        faults = end.faults | {"derivatives": _derivatives_lie(landscape, end)}
         faults["inner_solution"] = jnp.array(False) if trusted else self._is_far(solution, y0, end)
         anchor = end.y if trusted else given
-        return Minimum(end, anchor, [faults[name] for name in _FAULTS], solution.capped, solution.optimizer_state)
+        return Minimum(end, anchor, faults, solution.capped, solution.optimizer_state)
 
     def hypergradient(
         self, at: Minimum, outer: Callable[[Y], OuterGradients], start: Y | None = None, count: chex.Numeric = 0
@@ -128,9 +136,9 @@ class Checked:
         rounds = self._rounds(at, system, True, None if start is None else space.vector(start), count)
         kept, again, moved = (trees.row(rounds, number) for number in (1, 2, rounds.capped.size - 1))
         gradient, value, extras, f_x = kept.result
-        here = Linearised(self.landscape(at.anchor), end.y).use(end.units, end.z)
+        here = self.linearised(at)
         # The terms of F_x' v, with generic weights that undo any cancellation, and no entry of v small by chance.
-        root = end.units.root
+        root = end.units.of_imbalance
         sizes = (abs(kept.v * root) + (kept.v * root).norm() / space.size**0.5) / root
         terms = jax.lax.map(lambda seed: trees.norm(here.pull(sizes * generic(sizes, seed))[0]), jnp.arange(3))
         size = jnp.append(terms, jnp.stack([trees.norm(gradient), trees.norm(f_x)])).max() + here.landscape.tiny
@@ -144,7 +152,10 @@ class Checked:
         effect = jnp.maximum(_share(moved.b - kept.b, kept.b), change(moved.before))
         understatement = jnp.where(end.at_rounding, jnp.maximum(effect / (cause + here.landscape.epsilon), 1), 1)
         changes = jax.vmap(change)(rounds.result)
-        error, doubts = self._verdict(at, rounds, changes[2:-1].max(), changes[-1] / understatement)
+        faults = self._ambiguities(here, end, kept.v)
+        if self.inner.losses.problem._needs_curvature:
+            faults["not_positive_definite"] = ~(jnp.abs(moved.result[1] - value) <= _FLAT_MODE + self.goal * abs(value))
+        error, doubts = self._verdict(at, rounds, True, changes[2:-1].max(), changes[-1] / understatement, faults)
         residual = _share((again.product - again.b) * end.units.root, again.b * end.units.root)
         f = OuterGradients(value, extras, f_x, None)
         return Hypergradient(gradient, f, space.tree(kept.v), error, residual, rounds.capped[0], doubts)
@@ -152,12 +163,27 @@ class Checked:
     def solve(self, at: Minimum, b: Vector, transposed: bool) -> tuple[Vector, Doubts]:
         """The v with F_y v = b, or F_y' v = b."""
         rounds = self._rounds(at, lambda y: (b, lambda _: None), transposed, None, 0)
-        v, root = trees.row(rounds.v, 1), at.end.units.root
+        v, root = trees.row(rounds.v, 1), at.end.units.of_system(transposed)[0]
         changes = jax.vmap(lambda other: _share((other - v) * root, v * root))(rounds.v)
-        return v, self._verdict(at, rounds, changes[2:-1].max(), jnp.maximum(changes[-1], at.end.correction))[1]
+        errors = changes[2:-1].max(), jnp.maximum(changes[-1], at.end.correction)
+        return v, self._verdict(at, rounds, transposed, *errors, {})[1]
 
     def doubts_of_y(self, at: Minimum) -> Doubts:
-        return first_cause(dict(zip(_FAULTS, at.faults, strict=True)) | {"rounding": at.end.correction > self.goal})
+        return first_cause(at.faults | {"rounding": at.end.correction > self.goal})
+
+    def _ambiguities(self, here: Linearised, end: Settled, v: Vector) -> Doubts:
+        if here.landscape.is_symmetric:
+            return {}
+
+        def pull_back(cotangent: Cotangent) -> X:
+            in_x = here.pull(cotangent.of_imbalance)[0]
+            return in_x if end.is_weak is None else optax.tree.add(in_x, here.products(cotangent.of_gradient)[0])
+
+        entries = jax.tree.leaves(moves(must_vanish(here, end, v), pull_back, end, here.landscape.epsilon))
+        found = jnp.stack([leaf.any(range(1, leaf.ndim)) for leaf in entries]).any(0)
+        if end.is_weak is None:
+            return {"singular_jacobian": found[0]}
+        return {"dependent_constraints": found[0], "weakly_active": found[1]}
 
     def _rounds(
         self, at: Minimum, system: Callable[[Vector], Any], transposed: bool, start: Vector | None, count: chex.Numeric
@@ -168,12 +194,12 @@ class Checked:
         full_solves = 1 if linear.steps is linear.tolerance is None else 2  # the user's limits may cut the first short
         # If only rounding decides whether a prox holds an entry, x is at a kink, and either side's derivative is right.
         is_exact = end.at_rounding & (end.correction <= self.goal)
-        root, on_trees = end.units.root, linear.precondition(self.inner, space.tree(end.y))
+        root, on_trees = end.units.of_system(transposed)[1], linear.precondition(self.inner, space.tree(end.y))
         precondition = on_trees and (lambda v: space.vector(on_trees(space.tree(v))))
 
         def one_round(v: Vector, number: jax.Array) -> tuple[Vector, _Round]:
             y, is_first = optax.tree.where(number == last, end.corrected, end.y), number == 0
-            here = Linearised(self.landscape(at.anchor), y, jnp.where(number < 2, 1, 0.5))
+            here = linearised(self.landscape(at.anchor), y, jnp.where(number < 2, 1, 0.5))
             here.use(end.units, optax.tree.where((number < last) | is_exact, end.z, end.units.z(y, here.gradient)))
             b, read = system(y)
             # A v that is rounded anew has new errors in its product.
@@ -186,13 +212,14 @@ class Checked:
             def invert(b: Vector) -> tuple[Vector, Any]:
                 own = None
                 if linear.solver != "cg":
-                    own = jax.lax.cond(is_first, lambda: self._own_solve(here, b, count), lambda: b * 0)
+                    own = jax.lax.cond(is_first, lambda: self._own_solve(here, b, transposed, count), lambda: b * 0)
                 return here.invert(
                     b,
                     jnp.where(number < full_solves, self.goal, _REFINEMENT),
-                    start=own and own * end.units.root_of_k,
+                    transposed=transposed,
+                    start=own,
                     steps=jnp.where(is_first, linear.steps or MOST_CG_STEPS, MOST_CG_STEPS),
-                    goal=jnp.where(is_first, linear.tolerance or 0, 0) * (b / end.units.root_of_k).norm(),
+                    tolerance=linear.tolerance and jnp.where(is_first, linear.tolerance, 0),
                     precondition=precondition,
                 )
 
@@ -204,34 +231,40 @@ class Checked:
         first = end.y.map(jnp.zeros_like) if start is None else start
         return jax.lax.scan(one_round, first, jnp.arange(last + 1))[1]
 
-    def _own_solve(self, here: Linearised, b: Vector, count: chex.Numeric) -> Vector:
-        """By the user's choice of solver, to start from. The ridge keeps K regular where a prox holds y."""
-        space, root = self.space, here.units.root
+    def _own_solve(self, here: Linearised, b: Vector, transposed: bool, count: chex.Numeric) -> Vector:
+        """By the user's choice of solver, to start from."""
+        space = self.space
 
         def operator(tree: Y) -> Y:
-            v = space.vector(tree)
-            return space.tree(here.K(v) + (v - here.P(v)) * root * root * (8 * here.landscape.epsilon))
+            return space.tree(here.matrix(space.vector(tree), transposed))
 
         return space.vector(self.linear.solve_plainly(operator, space.tree(b), self.inner, space.tree(here.y), count))
 
     def _verdict(
-        self, at: Minimum, rounds: _Round, linear_error: jax.Array, inner_error: jax.Array
+        self, at: Minimum, rounds: _Round, transposed: bool, linear_error: Any, inner_error: Any, others: Doubts
     ) -> tuple[jax.Array, Doubts]:
         landscape, units = self.landscape(), at.end.units
+        of_v = units.of_system(transposed)[0]
         kept, moved = trees.row(rounds, 1), trees.row(rounds, rounds.capped.size - 1)
         # Some rounding hides from a difference: that of an entry whose step is short for its curvature, and that of a
         # curvature which the dtype can hardly tell from none.
-        coarseness = 1 if units.ladder is None else 1 / (units.ladder.steps * units.root * units.root).min()
-        hidden = jnp.maximum(coarseness, 2) + 16 * landscape.epsilon * _share(kept.v * units.root, kept.b) ** 2
+        coarseness = 1 if units.ladder is None else 1 / (units.ladder.steps * units.root * units.of_imbalance).min()
+        hidden = jnp.maximum(coarseness, 2) + 16 * landscape.epsilon * _share(kept.v * of_v, kept.b) ** 2
         margin = 2 if self.space.is_small else 3  # for the luck of fewer samples of rounding
         error = margin * (linear_error + inner_error) + hidden * landscape.epsilon
         is_off = error > self.goal
-        noise = 32 * landscape.product_error * (kept.b.norm() + (kept.v * units.root).norm())
+        noise = 32 * landscape.product_error * (kept.b.norm() + (kept.v * of_v).norm())
         noise += 8 * (moved.b - kept.b).norm() + landscape.tiny
 
-        faults = dict(zip(_FAULTS, at.faults, strict=True))
-        faults["negative_curvature"] |= rounds.curvature[:-1].min() < -(landscape.product_error**0.5)
-        faults |= {"outer_not_finite": ~jnp.isfinite(error), "singular": rounds.flat_pull[1:-1].max() > noise}
+        faults, has_loss = dict(at.faults), self.inner.losses.problem.inner_root is None
+        found = {"singular" if has_loss else "singular_jacobian": rounds.flat_pull[1:-1].max() > noise}
+        if landscape.is_symmetric:
+            found["negative_curvature"] = rounds.curvature[:-1].min() < -(landscape.product_error**0.5)
+        for name, flag in [*found.items(), *others.items()]:
+            faults[name] = faults[name] | flag if name in faults else flag
+        if "not_positive_definite" in faults:  # Newton's method also ends at a saddle, if it starts there
+            faults["not_positive_definite"] |= faults.pop("negative_curvature")
+        faults |= {"outer_not_finite": ~jnp.isfinite(error)}
         faults |= {"linear_capped": rounds.capped[2], "finite_difference" if self.differences else "rounding": is_off}
         causes = first_cause(faults)
         causes["not_finite"] |= causes.pop("outer_not_finite")
@@ -239,9 +272,10 @@ class Checked:
 
     def _is_far(self, solution: Solution, y0: Y, end: Settled) -> jax.Array:
         """Whether a user's solver may be solving another problem. One that met its tolerance is not."""
+        y = self.space.vector(self.space.tree(end.y))  # without any multipliers
         distance, travel, own = (
             (vector * end.units.root).norm()
-            for vector in (self.space.vector(solution.y) - end.y, self.space.vector(y0) - end.y, end.y)
+            for vector in (self.space.vector(solution.y) - y, self.space.vector(y0) - y, y)
         )
         is_far = distance > _NEARLY_STATIONARY * (own + (travel + end.size) / 32)
         return is_far if solution.capped is None else is_far & solution.capped
@@ -257,16 +291,16 @@ def _derivatives_lie(landscape: Landscape, end: Settled) -> jax.Array:
     Steps of many lengths are tried, since the right one is not known. It is a lie if none bears the derivative out,
     while at some length the two sides agree with each other. At a kink they do not.
     """
-    here, root, ladder = Linearised(landscape, end.y).use(end.units, end.z), end.units.root, end.units.ladder
-    u = generic(root, 5) / root
+    here, root, ladder = linearised(landscape, end.y).use(end.units, end.z), end.units.root, end.units.ladder
+    u, rows = generic(root, 5) / root, end.units.of_imbalance
 
     def moved_by(length: jax.Array) -> list[Vector]:
-        gradient = jax.grad(landscape.value)(end.y + u * length) / root
+        gradient = jax.grad(landscape.value)(end.y + u * length) / rows
         if ladder is None:
             return [gradient]
         return [gradient, ladder.prox(landscape, landscape.inner.x, end.z + u * length) * root]
 
-    claimed = [here.H(u) / root] + ([] if ladder is None else [here.P(u) * root])
+    claimed = [here.H(u) / rows] + ([] if ladder is None else [here.P(u) * root])
     dtype, epsilon = landscape.space.dtype, landscape.epsilon
     relative = jnp.asarray([epsilon ** (power / 8) for power in range(1, 6)], dtype)
     lengths = jnp.append(relative * end.size / landscape.space.size**0.5, relative[1::2])

@@ -77,6 +77,8 @@ class Directions:
             stateful=self.control_variate,
             differences=True,
             handles_prox=True,
+            handles_root=True,
+            handles_constraints=True,
         )
 
     def drawn(self, key: chex.PRNGKey, x: X) -> LazyStack:

@@ -85,6 +85,8 @@ def build_method(
     follows_start: bool = False,
     deterministic: bool = False,
     handles_prox: bool = False,
+    handles_root: bool = False,
+    handles_constraints: bool = False,
     own_residual: bool = False,
     checked: bool = False,
     inexact: bool = False,
@@ -100,6 +102,8 @@ def build_method(
             differentiate the start.
         deterministic: Whether, without samplers, the estimate is the gradient of the reported value.
         handles_prox: Whether the method is right with an `inner_prox`.
+        handles_root: The same for an `inner_root`.
+        handles_constraints: The same for `inner_equalities` and `inner_inequalities`.
         own_residual: Whether its solves are of another loss than the inner one.
         checked: Whether the step measures its own error, on all the inner data. Its state then only saves work.
         inexact: Whether a solve may miss its tolerance.
@@ -108,6 +112,10 @@ def build_method(
         raise ValueError(f"problem.outer_loss is None, and {name} minimises it. Give it one; only argmin needs none.")
     if not handles_prox:
         _guards.refuse_prox(name, problem)
+    if not handles_root:
+        _guards.refuse_root(name, problem)
+    if not handles_constraints:
+        _guards.refuse_constraints(f"{name} with inexact=True" if inexact else name, problem)
     first_label, first = ("inner", Batches("inner")) if solver is None else ("solve", solver.batches)
     wanted = {first_label: first, "outer": Batches("outer"), **(batches or {})}
     streams = {label: Stream.of(problem, each) for label, each in wanted.items()}

@@ -20,7 +20,7 @@ from jaxcso.bilevel._batches import NamedBatches, by_key_alone
 from jaxcso.bilevel._inner_problem import RESOLUTION, generic_like
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._oracle import BilevelOracle
-from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y
+from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y, is_constrained, states_inner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,6 +91,22 @@ def refuse_prox(method: str, problem: BilevelProblem) -> None:
         raise ValueError(
             f"problem has an inner_prox, which {method} would ignore. Use aid, amigo, itd or pzobo, with "
             "jaxcso.ProximalGradient or a solver of your own."
+        )
+
+
+def refuse_root(method: str, problem: BilevelProblem) -> None:
+    if problem.inner_root is not None:
+        raise ValueError(
+            f"problem has an inner_root, and {method} is for the minimum of an inner_loss. Use aid, or else itd, rtho, "
+            "soba, stocbio, amigo, pzobo or hozog."
+        )
+
+
+def refuse_constraints(method: str, problem: BilevelProblem) -> None:
+    if is_constrained(problem):
+        raise ValueError(
+            f"problem has inner_equalities or inner_inequalities, which {method} would ignore. Use aid or argmin "
+            "without inexact, or pzobo; or state the set by its projection, as inner_prox."
         )
 
 
@@ -214,8 +230,9 @@ def truncation_keeps_schedule(now: Situation) -> None:
 def resolves_inner_loss(now: Situation) -> None:
     _refuse_rounding(now, "inner_init", lambda x, y: now.losses.start(x))
     _refuse_rounding(now, "inner_prox", lambda x, y: now.losses.prox(x, y, jnp.ones(())))
-    if now.losses.problem.inner_loss is not None:
-        _refuse_rounding(now, "inner_loss", functools.partial(now.losses.inner, batch=now.inner_batch))
+    if states_inner(now.losses.problem):
+        name = "inner_loss" if now.losses.problem.inner_root is None else "inner_root"
+        _refuse_rounding(now, name, functools.partial(now.losses.inner, batch=now.inner_batch))
 
 
 def resolves_outer_loss(now: Situation) -> None:
@@ -262,7 +279,8 @@ def _refuse_lost_route(now: Situation, method: str, route: str, traced: Traced) 
     lost, batch = frozenset[int]().union(*traced.dependencies()), now.inner_batch
 
     def inner_problem(x: X) -> Tree:
-        return jax.grad(now.losses.inner, 1)(x, now.y, batch), now.losses.prox(x, now.y, jnp.ones(()))
+        gradient = jax.grad(now.losses.inner, 1)(x, now.y, batch)
+        return gradient, now.losses.prox(x, now.y, jnp.ones(())), now.losses.constraints(x, now.y)
 
     if lost and (lost := lost - _leaves_used(inner_problem, now.x)):
         raise ValueError(

@@ -51,10 +51,12 @@ def implicit_method(
         guards=_guards.CHECKED if checked else [*_guards.IMPLICIT, *[_guards.sees_the_active_set] * (each == 1)],
         init_memory=zero_vector if warm_start else None,
         stateful=warm_start or callable(step_size),
-        differences=uses_differences(hessian),
+        differences=uses_differences(hessian, problem),
         shares_features=True,
         deterministic=True,
         handles_prox=True,
+        handles_root=True,
+        handles_constraints=checked,
         checked=checked,
         inexact=inexact,
     )

@@ -56,7 +56,7 @@ class Epochs(Indexed):
     rows: int
     batch_size: int
 
-    def mean(self, function: Callable[[Tree], jax.Array]) -> jax.Array:
+    def mean(self, function: Callable[[Tree], Tree]) -> Tree:
         """The mean over a whole pass, with each row counted once. Its derivatives too keep one batch at a time.
 
         A short last batch is filled with the last row. One more batch, of that row alone, takes the excess away.
@@ -64,12 +64,14 @@ class Epochs(Indexed):
         batches, excess = -(-self.rows // self.batch_size), -self.rows % self.batch_size
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def term(number: jax.Array) -> jax.Array:
+        def term(number: jax.Array) -> Tree:
             places = jnp.minimum(number * self.batch_size + jnp.arange(self.batch_size, dtype=jnp.int32), self.rows - 1)
-            value = trees.widen(function(mesh.shard_rows(self.take(places))))
-            return value * jnp.where(number < batches, self.batch_size, -excess).astype(value.dtype) / self.rows
+            values = trees.widen(function(mesh.shard_rows(self.take(places))))
+            weight = jnp.where(number < batches, self.batch_size, -excess)
+            return jax.tree.map(lambda value: value * weight.astype(value.dtype) / self.rows, values)
 
-        return jax.lax.map(term, jnp.arange(batches + bool(excess), dtype=jnp.int32)).sum()
+        terms = jax.lax.map(term, jnp.arange(batches + bool(excess), dtype=jnp.int32))
+        return jax.tree.map(lambda leaf: leaf.sum(0), terms)
 
 
 def require_step(name: str, sampler: Indexed) -> None:

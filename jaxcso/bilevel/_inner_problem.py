@@ -16,7 +16,7 @@ from jaxcso._core.partition import Skeleton, Tree, is_array, split
 from jaxcso._core.protocol import Doubts
 from jaxcso._tracing.traced import without_derivative
 from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._problem import Batch, X, Y, without_sampler
+from jaxcso.bilevel._problem import Batch, X, Y, is_constrained, states_inner, without_sampler
 
 RESOLUTION = 256  # the fewest units in the last place that a difference may span
 
@@ -46,7 +46,7 @@ class InnerProblem:
         self._shared = self._linearise(None) if differentiable and not self.features_vary else None
         if self._shared is not None:
             self._fixed = self._shared.fill(self._shared.floats)
-        elif not self.features_vary and problem.inner_loss is not None:
+        elif not self.features_vary and states_inner(problem):
             self._fixed = losses.features(x, None)
 
     def objective(self, batch: Batch) -> Objective:
@@ -160,7 +160,7 @@ class Solution:
     """Where a solver ended."""
 
     y: Y
-    residual: jax.Array | None  # on the last batch; None without an inner loss
+    residual: jax.Array | None  # on the last batch; None without an inner loss, or without the multipliers
     problem: InnerProblem | None = None  # with the features that products at y can share
     capped: jax.Array | None = None  # whether it ended above its tolerance, if it has one
     optimizer_state: Tree = None  # if it is to be carried
@@ -168,8 +168,8 @@ class Solution:
 
     @classmethod
     def measured(cls, inner: InnerProblem, y: Y, batch: Batch) -> "Solution":
-        has_loss = inner.losses.problem.inner_loss is not None
-        return cls(y, inner.residual(inner.objective(batch), y) if has_loss else None, inner)
+        has_residual = states_inner(inner.losses.problem) and not is_constrained(inner.losses.problem)
+        return cls(y, inner.residual(inner.objective(batch), y) if has_residual else None, inner)
 
     @property
     def failures(self) -> Doubts:

@@ -5,7 +5,7 @@ With P the prox's Jacobian, F_y = (I - P)/a + PH. That is not symmetric, but its
 
     K = P(I - P)/a + PHP,
 
-which is. Without a prox, K = H.
+which is. Without a prox, K = H. For an `inner_root` H is not symmetric either, and `_jacobian` solves the systems.
 """
 
 import dataclasses
@@ -45,6 +45,11 @@ class Landscape:
     @property
     def has_prox(self) -> bool:
         return self.inner.losses.problem.inner_prox is not None
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the gradient is that of a loss."""
+        return self.inner.losses.problem.inner_root is None
 
     @property
     def epsilon(self) -> float:
@@ -133,6 +138,15 @@ class Units:
     ladder: Ladder | None
     inverse: jax.Array | None  # for a small y: near that of the scaled K, and positive definite
     least_curvature: jax.Array  # of that matrix, as a share of the largest. 0 if it is not formed
+    rows: Vector | None = None  # where H is not symmetric, F has units of its own
+
+    @property
+    def of_imbalance(self) -> Vector:
+        return self.root if self.rows is None else self.rows
+
+    def of_system(self, transposed: bool) -> tuple[Vector, Vector]:
+        """What to multiply v by, and what to divide b by, where F_y v = b or F_y' v = b."""
+        return (self.of_imbalance, self.root) if transposed else (self.root, self.of_imbalance)
 
     def z(self, y: Vector, gradient: Vector) -> Vector:
         """The prox's argument."""
@@ -174,6 +188,10 @@ class Linearised:
             self._take_prox(units.ladder, z)
         return self
 
+    def products(self, v: Vector) -> tuple[X, Vector]:
+        """Jv and H'v."""
+        return self._products(v)
+
     def H(self, v: Vector) -> Vector:
         return self._products(v)[1]
 
@@ -204,8 +222,20 @@ class Linearised:
         w = self.P(w)
         return w + self._a * (b - self.H(w) if transposed else b), report
 
+    def matrix(self, v: Vector, transposed: bool = False) -> Vector:
+        """The product with what `invert` inverts. The ridge keeps K regular where a prox holds y."""
+        return self.K(v) + (v - self.P(v)) * self.units.root * self.units.root * (8 * self.landscape.epsilon)
+
     def invert(
-        self, b: Vector, accuracy: Any, *, steps: Any = MOST_CG_STEPS, precondition: Any = None, **options: Any
+        self,
+        b: Vector,
+        accuracy: Any,
+        *,
+        transposed: bool = False,
+        start: Vector | None = None,
+        steps: Any = MOST_CG_STEPS,
+        tolerance: Any = None,
+        precondition: Any = None,
     ) -> tuple[Vector, tuple[jax.Array, Obstacle]]:
         """Solves Kw = b by CG, in scaled units. Reports whether the steps ran out, and any direction that barred it."""
         root, inverse = self.units.root_of_k, self.units.inverse
@@ -217,10 +247,11 @@ class Linearised:
             lambda v: self.K(v / root) / root,
             b / root,
             steps,
+            start and start * root,
+            goal=0.0 if tolerance is None else tolerance * (b / root).norm(),
             precondition=None if inverse is None and precondition is None else scaled_precondition,
             accuracy=accuracy,
             flat=_FLAT_UNITS * self.landscape.product_error,
-            **options,
         )
         assert solved.obstacle is not None
         return solved.v / root, (solved.short_of_goal & ~solved.indefinite, solved.obstacle)

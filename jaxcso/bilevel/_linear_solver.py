@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 
 import chex
 import jax
+import optax
 
 from jaxcso._core import checks, trees
+from jaxcso.bilevel._gmres import gmres
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._linear import Operator, conjugate_gradient, fixed_point
 from jaxcso.bilevel._linear_system import LinearSystem
-from jaxcso.bilevel._problem import X, Y
+from jaxcso.bilevel._problem import BilevelProblem, X, Y, is_constrained
 
 SolveFunction: TypeAlias = Callable[[Operator, Y, Y], Y]
 Preconditioner: TypeAlias = Callable[[Y], Y] | Callable[[X, Y, Y], Y]
@@ -60,6 +62,14 @@ class LinearSolver:
             preconditioner,
         )
 
+    def check_suits(self, problem: Any) -> None:
+        is_own = self.solver != "cg" or self.preconditioner is not None
+        if is_own and isinstance(problem, BilevelProblem) and is_constrained(problem):
+            raise ValueError(
+                "solver and preconditioner act on trees like y, and with inner_equalities or inner_inequalities the "
+                "system has the multipliers too. Leave them out: its matrix is factored."
+            )
+
     @property
     def name(self) -> str:
         return self.solver if isinstance(self.solver, str) else "function"
@@ -84,6 +94,12 @@ class LinearSolver:
             return LinearSolution(v, residual, None if self.tolerance is None else ~(residual <= self.tolerance), {})
         assert self.steps is not None
         least = system.goal(0.0) if goal is None else goal
+        if losses.problem.inner_root is not None:
+            expand = precondition or (lambda v: v)
+            left = system.b if start is None else optax.tree.sub(system.b, H(start))
+            solved = gmres(lambda v: H(expand(v)), left, self.steps, goal=least)
+            v = expand(solved.v) if start is None else optax.tree.add(start, expand(solved.v))
+            return LinearSolution(v, system.residual(v, H), None if goal is None else solved.short_of_goal, {})
         solved = conjugate_gradient(H, system.b, self.steps, start, goal=least, precondition=precondition)
         capped, extras = None if goal is None else solved.short_of_goal, {"negative_curvature": solved.indefinite}
         return LinearSolution(solved.v, system.residual(solved.v, H), capped, extras)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxcso._backend import sharding
 from jaxcso._core import checks, trees
-from jaxcso._core.partition import Skeleton, Tree, split, split_parameters
+from jaxcso._core.partition import Skeleton, Tree, is_float, split, split_parameters
 from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y, is_projection
 
 
@@ -52,6 +52,10 @@ class Losses:
         return x if self.problem.inner_features is None else self.problem.inner_features(x, batch)
 
     def inner_from_features(self, features: Tree, y: Y, batch: Batch) -> jax.Array:
+        """For a root, a value of zero whose gradient in y is F. Its second derivatives are not symmetric."""
+        if self.problem.inner_root is not None:
+            F = self.conform("inner_root", self.problem.inner_root(features, self.y_skeleton.fill(y), batch), y)
+            return trees.with_gradient(jnp.zeros((), jax.eval_shape(trees.largest, y).dtype), y, F)
         assert self.problem.inner_loss is not None
         return checks.scalar("inner_loss", self.problem.inner_loss(features, self.y_skeleton.fill(y), batch))
 
@@ -71,6 +75,19 @@ class Losses:
             return self.conform("inner_prox", prox(y), y)
         return self.conform("inner_prox", prox(self.x_skeleton.fill(x), self.y_skeleton.fill(y), step), y)
 
+    def constraints(self, x: X, y: Y) -> dict[str, Tree]:
+        """The values of those that the problem has, by their kind."""
+        functions = {"equality": self.problem.inner_equalities, "inequality": self.problem.inner_inequalities}
+        point = self.x_skeleton.fill(x), self.y_skeleton.fill(y)
+        values = {kind: function(*point) for kind, function in functions.items() if function is not None}
+        for leaf in jax.tree.leaves(values):
+            if not is_float(leaf):
+                raise TypeError(
+                    f"inner_equalities and inner_inequalities must return floats, but one gave {checks.describe(leaf)}. "
+                    "Return the difference of the two sides: y - cap, and not y <= cap."
+                )
+        return values
+
     def conform(self, name: str, result: Any, y: Y) -> Y:
         """The floats of what a user's function returned for y, in y's dtypes."""
         shapes = jax.tree.map(jnp.shape, y)
@@ -81,9 +98,10 @@ class Losses:
             fits = False
         if not fits:
             found = jax.tree.map(lambda leaf: getattr(leaf, "shape", type(leaf).__name__), result)
+            what = "F" if name == "inner_root" else "y"
             raise ValueError(
-                f"{name} must return y with the structure and shapes of inner_init's result, {shapes}, but returned "
-                f"{found}. Return y alone, reshaped if need be."
+                f"{name} must return {what} with the structure and shapes of inner_init's result, {shapes}, but "
+                f"returned {found}. Return {what} alone, reshaped if need be."
             )
         return trees.cast_like(floats, y)
 

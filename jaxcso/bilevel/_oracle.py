@@ -41,6 +41,8 @@ class BilevelOracle:
 
     def inner_loss(self, x: X, y: Y, batch: Batch) -> jax.Array:
         """g, to differentiate as you like."""
+        if self.losses.problem.inner_root is not None:
+            raise TypeError("step calls oracle.inner_loss, but problem has an inner_root. Use oracle.inner for F.")
         return self.losses.inner(x, y, batch)
 
     def outer_loss(self, x: X, y: Y, batch: Batch) -> jax.Array:

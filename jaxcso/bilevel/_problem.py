@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import chex
 import jax
 
 from jaxcso._backend.samplers import draws_at_random
 from jaxcso._core import checks
-from jaxcso._core.partition import Tree
+from jaxcso._core.partition import Tree, split
 from jaxcso.bilevel._indexed import Epochs, Indexed
 
 X: TypeAlias = Tree  # the outer variable, or a gradient in it
@@ -29,19 +29,29 @@ class BilevelProblem:
     penalty or constraint of ``inner_prox``, and is zero without one. The derivative of the whole objective in :math:`x`
     is the **hypergradient**. The methods write a gradient as a subscript, so :math:`f_y` is :math:`\nabla_y f`.
 
+    With ``inner_root``, :math:`y^*` solves :math:`F(x, y) = 0`, and :math:`F` stands for :math:`g_y` in every method.
+
     ``x``, ``y`` and batches are pytrees. Functions close over their data, which may be traced. Smooth penalties belong
-    in ``inner_loss``, penalties with a kink and constraints in ``inner_prox``, and dropout keys in the batch.
+    in ``inner_loss``, penalties with a kink and sets with a cheap projection in ``inner_prox``, other constraints in
+    ``inner_equalities`` and ``inner_inequalities``, and dropout keys in the batch.
 
     Attributes:
         inner_loss: ``inner_loss(x, y, batch) -> scalar``. With a :class:`Solver` or a :class:`BlackBox`, methods that
             take no derivative of it accept ``None``.
         outer_loss: ``outer_loss(x, y, batch) -> scalar``. :func:`argmin` and :func:`solve_inner` accept ``None``.
         inner_init: ``inner_init(x) -> y0``, or ``None`` with ``sample_init``.
+        inner_root: ``inner_root(x, y, batch)``, in place of ``inner_loss``: :math:`F`, a tree like y. A fixed point of
+            :math:`T` is ``y - T(x, y)``. With ``inner_prox`` or constraints it is a variational inequality, such as a
+            game in which :math:`F` has each player's gradient of their own loss.
+        inner_equalities: ``inner_equalities(x, y)``: any pytree, which must be zero at the solution.
+        inner_inequalities: ``inner_inequalities(x, y)``: any pytree, which must be zero or less. :func:`aid` reports
+            the multipliers in ``info.extras``, as ``"equality_multipliers"`` and ``"inequality_multipliers"``. y and
+            the constraints may have 4,096 entries together.
         sample_inner: ``sample_inner(key) -> batch``, or an :class:`Indexed` such as :func:`epochs`. Without it, the
             batch is ``None``.
         sample_outer: The same for the outer loss.
-        inner_features: ``inner_features(x, batch)``. ``inner_loss`` then receives its result in place of x, and it is
-            computed once for each batch, not once for each inner step or Hessian product.
+        inner_features: ``inner_features(x, batch)``. ``inner_loss`` or ``inner_root`` then receives its result in place
+            of x, and it is computed once for each batch, not once for each inner step or Hessian product.
         has_aux: Whether ``outer_loss`` returns ``(scalar, dict)``. The dict goes to ``info.extras``.
         inner_prox: ``inner_prox(x, y, step)``: the :math:`z` that minimises
             :math:`\text{step} \cdot h(x, z) + \|z - y\|^2/2`, for a convex :math:`h`. :mod:`jaxcso.prox` has the usual
@@ -61,10 +71,13 @@ class BilevelProblem:
         ... )
     """
 
-    inner_loss: Callable[[X, Y, Batch], Any] | None
-    outer_loss: Callable[[X, Y, Batch], Any] | Any  # or None; so typed that callers need no check
+    inner_loss: Callable[[X, Y, Batch], Any] | None = None
+    outer_loss: Callable[[X, Y, Batch], Any] | Any = None  # or None; so typed that callers need no check
     inner_init: Callable[[X], Y] | None = None
     _: dataclasses.KW_ONLY
+    inner_root: Callable[[X, Y, Batch], Y] | None = None
+    inner_equalities: Callable[[X, Y], Tree] | None = None
+    inner_inequalities: Callable[[X, Y], Tree] | None = None
     sample_inner: Callable[[chex.PRNGKey], Batch] | Indexed | None = None
     sample_outer: Callable[[chex.PRNGKey], Batch] | Indexed | None = None
     inner_features: Callable[[X, Batch], Tree] | None = None
@@ -72,8 +85,17 @@ class BilevelProblem:
     inner_prox: Callable[[X, Y, jax.Array], Y] | Callable[[Y], Y] | None = None
     sample_init: Callable[[chex.PRNGKey, X], Y] | None = None
 
+    _needs_curvature: ClassVar[bool] = False  # whether the outer loss is NaN unless H is positive definite
+
     def __post_init__(self) -> None:
         checks.function("inner_loss", self.inner_loss, "x", "y", "batch", optional=True)
+        checks.function("inner_root", self.inner_root, "x", "y", "batch", optional=True)
+        if self.inner_loss is not None and self.inner_root is not None:
+            raise ValueError(
+                "inner_loss and inner_root both say what y solves. Pass one of them, and name outer_loss by its keyword."
+            )
+        checks.function("inner_equalities", self.inner_equalities, "x", "y", optional=True)
+        checks.function("inner_inequalities", self.inner_inequalities, "x", "y", optional=True)
         checks.function("outer_loss", self.outer_loss, "x", "y", "batch", optional=True)
         checks.function("inner_init", self.inner_init, "x", optional=self.sample_init is not None)
         checks.function("sample_init", self.sample_init, "key", "x", optional=True)
@@ -93,11 +115,21 @@ def is_projection(prox: Any) -> bool:
     return module.startswith("optax.") or (callable(prox) and checks.accepts(prox, 1) and not checks.accepts(prox, 3))
 
 
+def states_inner(problem: BilevelProblem) -> bool:
+    """Whether the problem says what y solves, and does not leave that to a solver."""
+    return problem.inner_loss is not None or problem.inner_root is not None
+
+
+def is_constrained(problem: BilevelProblem) -> bool:
+    return problem.inner_equalities is not None or problem.inner_inequalities is not None
+
+
 def check_problem(problem: Any, *, needs_inner_loss: bool = True) -> None:
     checks.instance("problem", problem, BilevelProblem, "a BilevelProblem; a CSOProblem takes bsgd, mlmc and so on")
-    if needs_inner_loss and problem.inner_loss is None:
+    if needs_inner_loss and not states_inner(problem):
         raise ValueError(
-            "problem.inner_loss is None. Give it one, or pass a Solver or a BlackBox to pzobo, hozog or direct."
+            "problem.inner_loss is None. Give it one or an inner_root, or pass a Solver or a BlackBox to pzobo, hozog "
+            "or direct."
         )
 
 
@@ -107,19 +139,24 @@ def can_be_stated(problem: BilevelProblem) -> bool:
 
 
 def without_sampler(problem: BilevelProblem, take: Callable[[int], Batch]) -> BilevelProblem:
-    """The problem whose inner loss is that mean. `take(0)` is the batch of a constant sampler."""
-    loss: Any = problem.inner_loss
+    """The problem whose inner loss or root is that mean. `take(0)` is the batch of a constant sampler."""
+    name = "inner_loss" if problem.inner_root is None else "inner_root"
+    function = getattr(problem, name)
     features, sampler = problem.inner_features or (lambda x, batch: x), problem.sample_inner
     if isinstance(sampler, Epochs):
 
-        def over_a_pass(x: X, y: Y, _: Batch) -> jax.Array:
-            return sampler.mean(lambda batch: checks.scalar("inner_loss", loss(features(x, batch), y, batch)))
+        def on_batch(x: X, y: Y, batch: Batch) -> Tree:
+            result = function(features(x, batch), y, batch)
+            return checks.scalar(name, result) if problem.inner_root is None else split(result)[0]
 
-        return dataclasses.replace(problem, inner_loss=over_a_pass, inner_features=None, sample_inner=None)
-    batch = take(0)
-    return dataclasses.replace(
-        problem,
-        inner_loss=lambda x, y, _: loss(x, y, batch),
-        inner_features=problem.inner_features and (lambda x, _: features(x, batch)),
-        sample_inner=None,
-    )
+        changes: dict[str, Any] = {
+            name: lambda x, y, _: sampler.mean(lambda batch: on_batch(x, y, batch)),
+            "inner_features": None,
+        }
+    else:
+        batch = take(0)
+        changes = {
+            name: lambda x, y, _: function(x, y, batch),
+            "inner_features": problem.inner_features and (lambda x, _: features(x, batch)),
+        }
+    return dataclasses.replace(problem, sample_inner=None, **changes)

@@ -1,4 +1,7 @@
-"""Second-order products of the inner loss: Hv with its Hessian in y, and Jv = grad_x <g_y, v>."""
+"""Second-order products of the inner loss: Hv with its Hessian in y, and Jv = grad_x <g_y, v>.
+
+For a root they are F_y' v and F_x' v.
+"""
 
 import dataclasses
 import functools
@@ -16,7 +19,7 @@ from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.trees import add_scaled, scale
 from jaxcso.bilevel._inner_problem import RESOLUTION, Features, InnerProblem
-from jaxcso.bilevel._problem import Batch, X, Y
+from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y, is_constrained
 
 Products: TypeAlias = Callable[[Y], tuple[X, Y]]  # v -> (Jv, Hv), in float32 or wider
 
@@ -31,8 +34,13 @@ class InnerDerivatives:
     cross_term_error: Callable[[Y], jax.Array | None]  # of a finite difference, as a share of the products
 
 
-def uses_differences(hessian: str) -> bool:
+def uses_differences(hessian: str, problem: BilevelProblem) -> bool:
     checks.choice("hessian", hessian, ("exact", "finite_difference"))
+    if hessian != "exact" and (problem.inner_root is not None or is_constrained(problem)):
+        raise ValueError(
+            'hessian is "finite_difference", which needs an inner_loss without constraints, since a difference gives '
+            "no product with a transposed Jacobian. Leave it out, or use pzobo, which takes no derivative."
+        )
     return hessian == "finite_difference"
 
 
@@ -42,6 +50,8 @@ def exact_derivatives(inner: InnerProblem, y: Y, batch: Batch) -> InnerDerivativ
         grad_y, pullback = jax.vjp(jax.grad(loss, 1), features.floats, y)
         jax.eval_shape(pullback, grad_y)
     except ValueError:  # a backward rule with a while loop, as an adaptive solver has, allows only forward mode
+        if inner.losses.problem.inner_root is not None:
+            raise
         grad_y, pullback = _in_forward_mode(functools.partial(jax.grad(loss, (0, 1)), features.floats), y)
 
     def products(v: Y) -> tuple[X, Y]:

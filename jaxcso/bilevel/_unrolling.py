@@ -89,6 +89,8 @@ class Unrolling:
         return self.solver.stepper(InnerProblem(oracle.losses, x), batches, oracle.warm, steady=True)
 
     def _mixed_mode_pays(self, inner: InnerProblem, batches: LazyStack, y: Y) -> bool:
+        if inner.losses.problem.inner_root is not None:  # mixed mode needs symmetric second derivatives
+            return False
         objective = Traced(inner.objective(batches.take(0)), y)
         values = objective.footprint()
         is_large = (

@@ -9,7 +9,7 @@ from jaxcso._core import hardware, trees
 from jaxcso._tracing.program import compiled_bytes
 from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel import _guards
-from jaxcso.bilevel._problem import X
+from jaxcso.bilevel._problem import X, states_inner
 from jaxcso.bilevel._unrolling import Unrolling
 
 _DOUBTFUL_SHARE = 0.2  # of the device's memory. XLA can need a few times what a program must store
@@ -38,7 +38,7 @@ def fits_in_memory(unrolling: Unrolling, now: _guards.Situation) -> None:
 
 def _working_bytes(unrolling: Unrolling, now: _guards.Situation, one_state: int) -> int:
     """Roughly, for one step."""
-    if now.losses.problem.inner_loss is None:
+    if not states_inner(now.losses.problem):
         return one_state
     values = Traced(lambda y: now.losses.inner(now.x, y, now.inner_batch), now.y).footprint()
     return 2 * one_state + values * (optax.tree.size(now.x) if unrolling.forward else 1)

@@ -69,10 +69,10 @@ class Vector:
 class Space:
     """Goes between trees like y, in float32 or wider, and vectors. A large leaf stays apart, and keeps its sharding."""
 
-    def __init__(self, y: Y) -> None:
+    def __init__(self, y: Y, most_dense: int = MOST_DENSE_ENTRIES) -> None:
         self._like = jax.eval_shape(trees.widen, y)
         self.size = optax.tree.size(y)
-        self.is_small = self.size <= MOST_DENSE_ENTRIES
+        self.is_small = self.size <= most_dense
         dtypes = sorted((leaf.dtype for leaf in jax.tree.leaves(self._like)), key=lambda dtype: dtype.itemsize)
         self.narrowest, self.dtype = dtypes[0], dtypes[-1]
         self.epsilon, self.smallest = float(np.finfo(dtypes[0]).eps), float(np.finfo(dtypes[0]).tiny)

@@ -8,6 +8,7 @@ from jaxcso._core import checks, trees
 from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._checking import Checked, checked_accuracy
+from jaxcso.bilevel._constraints import space_of
 from jaxcso.bilevel._estimator import Step
 from jaxcso.bilevel._implicit import implicit_method
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
@@ -15,7 +16,6 @@ from jaxcso.bilevel._linear_solver import LinearSolver, Preconditioner, SolveFun
 from jaxcso.bilevel._linear_system import LinearSystem
 from jaxcso.bilevel._oracle import BilevelOracle
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
-from jaxcso.bilevel._vectors import Space
 from jaxcso.bilevel.solvers._interface import InnerSolver
 from jaxcso.bilevel.solvers._newton import Newton
 
@@ -46,6 +46,10 @@ def aid(
     Hessian of :math:`g` in :math:`y`, and :math:`Jv = \nabla_x \langle g_y, v \rangle`. With an ``inner_prox``, the
     system is restricted to the directions in which y is free to move, and the prox's own dependence on x is added. The
     inner solver is never differentiated, so it may be of any kind, and memory does not grow with its steps.
+
+    For an ``inner_root`` it solves :math:`F_y^\top v = f_y` and returns :math:`f_x - F_x^\top v`, with LU or GMRES in
+    the place of conjugate gradients. With ``inner_equalities`` or ``inner_inequalities``, :math:`F` is the KKT
+    conditions. The solver returns y alone, and the multipliers are found and reported in ``info.extras``.
 
     ``aid(problem)`` needs no setting and no scaling. The gradient is within ``accuracy`` of the exact one, relative to
     the size of its terms, and ``info.error`` is the measured error. Otherwise it is NaN, ``info.doubts`` names the
@@ -92,18 +96,23 @@ def aid(
     """
     inner, accuracy = Newton() if inner is None else inner, checked_accuracy("aid", problem, accuracy, inexact)
     linear = LinearSolver.of(solver, steps, step_size, tolerance, preconditioner, inexact)
+    linear.check_suits(problem)
     damping = checks.positive("damping", damping, or_zero=True)
     product_batches = checks.count("product_batches", product_batches)
 
     def checked_step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, last_v: Y | None) -> Step:
         stated = InnerProblem(oracle.losses, x, differentiable=True).as_stated(batch.solve)
-        check = Checked(stated, Space(y), linear, accuracy, damping, oracle.differences)
+        check = Checked(stated, space_of(stated, y), linear, accuracy, damping, oracle.differences)
         if inner.warm_start:  # x may have moved the loss's domain
             y = optax.tree.where(jnp.isfinite(stated.objective(None)(y)), y, trees.cast_like(oracle.losses.start(x), y))
         at = check.minimum(inner, y, batch.solve, oracle.warm)
         found = check.hypergradient(at, lambda y: oracle.mean_outer(x, y, batch.outer), last_v, oracle.count)
         # A failed solve must not spoil the next one's start.
-        y = optax.tree.where(jnp.stack(at.faults).any(), y, trees.cast_like(check.space.tree(at.end.y), y))
+        has_failed = jnp.stack(list(at.faults.values())).any()
+        y = optax.tree.where(has_failed, y, trees.cast_like(check.space.tree(at.end.y), y))
+        extras = check.multipliers(at)
+        if solver == "cg" and "negative_curvature" in found.doubts:
+            extras["negative_curvature"] = found.doubts["negative_curvature"]
         return Step(
             found.gradient,
             Solution(y, at.end.residual, stated, at.capped, at.optimizer_state),
@@ -113,7 +122,7 @@ def aid(
             linear_capped=None if tolerance is None else found.capped,
             doubts=found.doubts,
             error=found.error,
-            extras={"negative_curvature": found.doubts["negative_curvature"]} if solver == "cg" else {},
+            extras=extras,
         )
 
     def published_step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, last_v: Y | None) -> Step:

@@ -53,7 +53,8 @@ def f2sa(problem: BilevelProblem, inner: InnerLoop, *, penalty: float, central: 
         <https://proceedings.mlr.press/v202/kwon23c.html>`__, ICML 2023.
     """
     check_problem(problem, needs_inner_loss=False)
-    _guards.refuse_prox("f2sa", problem)
+    for refuse in (_guards.refuse_prox, _guards.refuse_root, _guards.refuse_constraints):
+        refuse("f2sa", problem)
     check_solver(problem, inner, differentiated_by="f2sa")
     checks.instance("inner", inner, InnerLoop, "an InnerLoop, since f2sa solves problems of its own; or use aid")
     penalty = checks.positive("penalty", penalty)

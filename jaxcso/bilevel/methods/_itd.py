@@ -113,5 +113,7 @@ def itd(
         settings={"truncate": truncate, "first_order": first_order},
         guards=[*guards, functools.partial(fits_in_memory, unrolling)],
         handles_prox=True,
+        handles_root=True,
+        handles_constraints=True,
         deterministic=not (inner.warm_start or skipped or first_order),
     )

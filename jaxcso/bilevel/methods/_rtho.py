@@ -93,4 +93,6 @@ def rtho(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
         init_memory=no_response if inner.warm_start else None,
         follows_start=True,
         handles_prox=True,
+        handles_root=True,
+        handles_constraints=True,
     )

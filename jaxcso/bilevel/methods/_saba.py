@@ -106,7 +106,7 @@ def saba(
         settings={"step_size": step_size, "hessian": hessian},
         guards=[_guards.keeps_start],
         init_memory=init_memory,
-        differences=uses_differences(hessian),
+        differences=uses_differences(hessian, problem),
     )
     return dataclasses.replace(estimator, _tabulated=(inner_batches, outer_batches))
 

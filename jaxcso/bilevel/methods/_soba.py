@@ -78,5 +78,6 @@ def soba(
         guards=_guards.IMPLICIT,
         optimizer=optimizer,
         init_memory=zero_vector,
-        differences=uses_differences(hessian),
+        handles_root=True,
+        differences=uses_differences(hessian, problem),
     )

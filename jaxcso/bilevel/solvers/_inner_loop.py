@@ -13,6 +13,7 @@ from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
 from jaxcso._core.optimizers import SIDESTEPPING, check_optimizer, contains, meant_params, paused, take_step, unpaused
 from jaxcso._core.partition import Tree, strongly_typed
+from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Objective, Solution
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
@@ -25,7 +26,8 @@ class InnerLoop(InnerSolver):
     """Solves the inner problem by steps of an optax optimizer, each on a fresh batch.
 
     The optimizer is handed ``value``, ``grad`` and ``value_fn``, so L-BFGS works. With a schedule-free optimizer or
-    SAM, the result is the point at which it is meant to be evaluated.
+    SAM, the result is the point at which it is meant to be evaluated. An ``inner_root`` takes the gradient's place, so
+    for ``y - T(x, y)``, ``optax.sgd(1.0)`` iterates T. An optimizer that needs the value is then refused.
 
     Attributes:
         optimizer: An optax optimizer, or ``x -> optimizer`` to learn its rates.
@@ -54,6 +56,7 @@ class InnerLoop(InnerSolver):
     restart_every: int | None = None
 
     follows_inner_loss: ClassVar[bool] = True
+    meets_constraints: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if callable(self.optimizer):
@@ -121,6 +124,11 @@ class Descent:
 
     def begin(self, y0: Y) -> Iterate:
         state = jax.tree.map(strongly_typed, self.optimizer.init(y0))
+        if self.inner.losses.problem.inner_root is not None and self._reads_value(y0, state):
+            raise TypeError(
+                "The inner optimizer reads the loss's value, as a line search does, and an inner_root has none. Pass "
+                "one such as optax.sgd, or solve with jaxcso.Newton()."
+            )
         if self.solver.carry_state and self.warm is not None:
             y0, state = unpaused(self.warm.resumed(state), y0)
         return Iterate(y0, state, jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype))
@@ -147,6 +155,12 @@ class Descent:
     def solution(self, y: Y, state: Any, residual: jax.Array, capped: jax.Array | None = None) -> Solution:
         y, state = paused(state, y)
         return Solution(y, residual, self.inner, capped, state if self.solver.carry_state else None)
+
+    def _reads_value(self, y: Y, state: Any) -> bool:
+        def moved(value: jax.Array) -> Y:
+            return self.move(lambda y: trees.with_gradient(value, y, y), y, state, value, y)[0]
+
+        return any(Traced(moved, trees.largest(y)).dependencies(()))
 
     def _solve_to(self, tolerance: float, y0: Y) -> Solution:
         """Each gradient decides whether to stop, and then serves the step."""

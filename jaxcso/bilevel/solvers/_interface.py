@@ -11,7 +11,7 @@ from jaxcso._core.partition import Tree
 from jaxcso.bilevel._batches import Batches
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._problem import BilevelProblem, X, Y, can_be_stated, check_problem
+from jaxcso.bilevel._problem import BilevelProblem, X, Y, can_be_stated, check_problem, is_constrained, states_inner
 from jaxcso.bilevel._warm_start import WarmStart
 
 
@@ -34,6 +34,7 @@ class InnerSolver:
 
     follows_inner_loss: ClassVar[bool] = False  # whether it works from `inner_loss`, and is not a user's function
     solves_as_stated: ClassVar[bool] = False  # whether it can head for no other point than the problem's solution
+    meets_constraints: ClassVar[bool] = True  # whether it can, for `inner_equalities` and `inner_inequalities`
     on_host: ClassVar[bool] = False
 
     @property
@@ -80,6 +81,12 @@ class InnerSolver:
 
     def check_suits(self, problem: BilevelProblem) -> None:
         check_problem(problem, needs_inner_loss=self.follows_inner_loss)
+        if is_constrained(problem) and not self.meets_constraints:
+            raise TypeError(
+                f"inner is of the kind {type(self).__name__}, which would ignore inner_equalities and "
+                "inner_inequalities. Use aid or pzobo with jaxcso.Newton(), a Solver or a BlackBox; or state the set "
+                "by its projection, as inner_prox."
+            )
         if self.needs_all_data and not can_be_stated(problem):
             raise ValueError(
                 f"inner is a {type(self).__name__} that measures its progress, which one random batch of sample_inner "
@@ -97,7 +104,7 @@ def check_solver(problem: Any, inner: Any, *, differentiated_by: str | None = No
     kinds = "jaxcso.InnerLoop(optimizer, steps), a Newton, a ProximalGradient, a Solver or a BlackBox"
     checks.instance("inner", inner, InnerSolver, kinds)
     inner.check_suits(problem)
-    if differentiated_by and problem.inner_loss is None:
+    if differentiated_by and not states_inner(problem):
         raise TypeError(
             f"problem.inner_loss is None, and {differentiated_by} needs derivatives of it. Write the loss that the "
             "solver minimises, or use pzobo, hozog or direct, which need none."

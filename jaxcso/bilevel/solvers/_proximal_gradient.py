@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
 from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Solution, natural_step
-from jaxcso.bilevel._problem import Y
+from jaxcso.bilevel._problem import BilevelProblem, Y
 from jaxcso.bilevel._warm_start import WarmStart
 from jaxcso.bilevel.solvers._accelerated import Accelerated, Iterate
 from jaxcso.bilevel.solvers._inner_loop import advance
@@ -33,7 +33,8 @@ class ProximalGradient(InnerSolver):
         z_{k+1} &= y_{k+1} + \frac{j}{j + 3} (y_{k+1} - y_k)
 
     :math:`j` counts the steps since the momentum last restarted, and is always 0 without ``accelerated``. Without an
-    ``inner_prox`` this is gradient descent that finds its own step size.
+    ``inner_prox`` this is gradient descent that finds its own step size. Momentum and backtracking rest on a loss, so
+    an ``inner_root`` needs a ``step_size`` and ``accelerated=False``.
 
     Backtracking and a tolerance need all the data, so with :func:`epochs` each step then takes a whole pass. With a
     ``step_size`` and no tolerance, each step takes a fresh batch.
@@ -79,6 +80,7 @@ class ProximalGradient(InnerSolver):
 
     follows_inner_loss: ClassVar[bool] = True
     solves_as_stated: ClassVar[bool] = True
+    meets_constraints: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "steps", checks.optional_count("steps", self.steps))
@@ -101,6 +103,14 @@ class ProximalGradient(InnerSolver):
         self, inner: InnerProblem, batches: LazyStack, warm: WarmStart | None = None, *, steady: bool = False
     ) -> "ProximalDescent":
         return ProximalDescent(self, self.facing(inner, batches), batches, steady)
+
+    def check_suits(self, problem: BilevelProblem) -> None:
+        super().check_suits(problem)
+        if problem.inner_root is not None and (self.accelerated or self.step_size is None):
+            raise ValueError(
+                "inner is a ProximalGradient with momentum or backtracking, which can diverge on an inner_root. Pass "
+                "it a step_size and accelerated=False, or solve with jaxcso.Newton()."
+            )
 
     def check_unrollable(self, method: str) -> None:
         super().check_unrollable(method)

@@ -1,0 +1,189 @@
+"""Newton's method for a root or a variational inequality. With no loss to lower, the residual leads."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxcso._core import trees
+from jaxcso._tracing.traced import Traced
+from jaxcso.bilevel._jacobian import Jacobian, row_sizes
+from jaxcso.bilevel._landscape import Landscape, Units
+from jaxcso.bilevel._vectors import Vector, generic
+from jaxcso.bilevel.solvers._settled import (
+    DONE,
+    FIRST_ROUNDS,
+    LATER_ROUNDS,
+    MEASURING,
+    MOST_TRIALS,
+    NOISE_SAMPLES,
+    ROUNDING_UNITS,
+    Settled,
+    default_accuracy,
+    noise_in,
+)
+
+_PATIENCE = 6  # steps near rounding that make no progress
+_STUCK = 1 / 64  # a step that is cut shorter calls for extragradient steps
+_GLIDING_STEPS = 16  # so many of them, times the number of such calls so far
+_MOST_GLIDES = 32
+_CREEPING = 12  # steps in a row that shrink by a steady ratio, as they do only towards a multiple root
+_FAR = 1024  # a multiple of a correction that stands clear of its rounding
+
+
+class _Progress(NamedTuple):
+    taken: jax.Array
+    y: Vector
+    step: Vector  # the last correction
+    least: jax.Array  # of the corrections and of the gaps, once the first are small
+    stalls: jax.Array
+    glides: jax.Array
+    creeping: jax.Array
+    stage: jax.Array
+
+
+class _Residual(NamedTuple):
+    """F, by two measures. The scaled one can hide an equation that is weakly tied to the others; the other cannot."""
+
+    imbalance: Vector
+    rows: Vector
+    terms: Vector  # the size of those of each equation
+
+    def sizes(self, imbalance: Vector) -> jax.Array:
+        return jnp.stack([(imbalance / self.rows).norm(), (imbalance / self.terms).norm()])
+
+
+def settle_root(landscape: Landscape, start: Vector, steps: int, units: Vector | None = None) -> Settled:
+    """Takes at most so many steps. One more turn of the same loop measures where they ended."""
+    epsilon = landscape.epsilon
+
+    def iterate(loop: tuple[_Progress, Vector, Vector]) -> tuple[_Progress, Settled]:
+        now, rows, root = loop
+        here = Jacobian(landscape, now.y).equilibrated(rows, root, jnp.where(now.taken, LATER_ROUNDS, FIRST_ROUNDS))
+        step, seen, residual = _correction(here, now)
+        gap, root = trees.largest(residual.imbalance / residual.terms), here.units.root
+
+        errors = jnp.stack([seen.correction, gap])
+        is_small, is_near = errors.max() <= epsilon**0.5, (seen.correction <= epsilon**0.5) | seen.at_rounding
+        stalls = now.stalls + (is_near & (errors >= now.least * 0.9).all()).astype(jnp.int32)
+        has_ended = (errors.max() <= epsilon ** (2 / 3)) | (stalls >= jnp.where(is_small, 1, _PATIENCE))
+        has_ended |= ~jnp.isfinite(seen.correction) | (now.taken + 1 >= steps) | (now.glides >= _MOST_GLIDES)
+
+        is_idle = (now.stage == MEASURING) | is_small | seen.at_rounding | ~jnp.isfinite(seen.correction)
+        length = _search(here, step, residual, ~is_near, jnp.where(is_idle, 0, MOST_TRIALS))
+        is_stuck = (length < _STUCK) & ~has_ended
+        glides = now.glides + is_stuck.astype(jnp.int32)
+        y = _glide(landscape, here.units, now.y + step * length, glides, is_stuck)
+
+        ratio = (step * root).norm() / trees.nonzero((now.step * root).norm())
+        is_creeping = (ratio > 0.4) & (ratio < 0.95) & (length == 1)
+        is_noise = (ratio == 0) | (is_near & (ratio > 0.1))
+        creeping = jnp.where(is_creeping, now.creeping + 1, jnp.where(is_noise, now.creeping, 0))
+        least = jnp.where(is_near, jnp.minimum(now.least, errors), jnp.inf)
+        stage = now.stage + (has_ended | (now.stage == MEASURING)).astype(jnp.int32)
+        return _Progress(now.taken + 1, y, step, least, stalls, glides, creeping, stage), seen
+
+    zero, ones = jnp.int32(0), start.map(jnp.ones_like)
+    first = _Progress(zero, start, ones, jnp.full(2, jnp.inf, landscape.space.dtype), zero, zero, zero, zero)
+    traced = Traced(iterate, (first, ones, ones))
+    blank = trees.zeros(traced.shapes[1])
+    blank = blank._replace(units=dataclasses.replace(blank.units, rows=units or ones, root=units or ones))
+    return jax.lax.while_loop(
+        lambda loop: loop[0].stage < DONE,
+        lambda loop: traced((loop[0], loop[1].units.rows, loop[1].units.root)),
+        (first, blank),
+    )[1]
+
+
+def _imbalance(landscape: Landscape, units: Units, y: Vector) -> Vector:
+    return units.imbalance(landscape, landscape.inner.x, y, jax.grad(landscape.value)(y))
+
+
+def _correction(here: Jacobian, now: _Progress) -> tuple[Vector, Settled, _Residual]:
+    """The last correction also answers to the rounding of F, which can hide an imbalance."""
+    landscape, y, units = here.landscape, here.y, here.units
+    epsilon, root, rows, is_last = landscape.epsilon, units.root, units.of_imbalance, now.stage == MEASURING
+    imbalance = units.sharp_imbalance(landscape, y, here.gradient)
+    own, hidden = (y * root).norm() + landscape.tiny, (imbalance / rows).norm()
+    entry = (own + hidden) / landscape.space.size**0.5
+    noise = noise_in(here, imbalance, now.step, epsilon**0.75 * entry, jnp.where(is_last, NOISE_SAMPLES, 0))
+    step, (is_capped, _) = here.invert(-(imbalance + noise), epsilon**0.25)
+
+    # Near y = 0 nothing tells how large the terms are that cancel in F. A correction is taken for their rounding if
+    # it is that of numbers near 1, and F is linear far beyond it.
+    beyond = _imbalance(landscape, units, y + step * _FAR) + imbalance * (_FAR - 1)
+    is_linear = (beyond / rows).norm() < _FAR / 4 * hidden
+    is_zero = is_linear & (trees.largest((y, step)) < epsilon**0.5) & (trees.largest(step) < ROUNDING_UNITS * epsilon)
+    is_zero &= (now.taken > 1) & ((step * root).norm() > (now.step * root).norm() / 8)
+    own = jnp.where(is_zero, root.norm(), own)
+
+    size, floor = own + hidden, rows * (own + hidden) / landscape.space.size**0.5
+    terms = row_sizes(lambda u: here.push(u * (abs(y) + abs(step))), y) + abs(imbalance)
+    residual = _Residual(imbalance, rows, terms + floor * (ROUNDING_UNITS * epsilon / default_accuracy(landscape)))
+    is_off = trees.largest(imbalance / residual.terms) > default_accuracy(landscape)
+    correction = (step * root).norm() / size
+    at_rounding = (hidden <= ROUNDING_UNITS * epsilon * size) & ~is_off
+    is_multiple = (now.creeping >= _CREEPING) & ~is_capped
+    faults = {
+        "not_finite": ~jnp.isfinite(correction),
+        "singular_jacobian": is_multiple,
+        "no_root": (is_off | (~at_rounding & (correction > default_accuracy(landscape)))) & ~is_multiple,
+    }
+    corrected = y + step + here.P(generic(y) / root) * (epsilon * entry)  # so that all that follows is rounded anew
+    z = units.z(y, here.gradient)
+    return step, Settled(y, corrected, z, units, correction, size, imbalance.norm(), at_rounding, faults), residual
+
+
+def _search(here: Jacobian, step: Vector, residual: _Residual, is_far: jax.Array, trials: jax.Array) -> jax.Array:
+    """A length, up to 1, at which the residual has fallen, or 0.
+
+    With an inverse at hand, it is enough that the next correction is shorter, which no scaling of F changes.
+    """
+    units, before = here.units, residual.sizes(residual.imbalance)
+
+    def attempt(loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, length = loop[0] + 1, loop[1] / jnp.where(loop[0] > 8, 16, 2)
+        imbalance = _imbalance(here.landscape, units, here.y + step * length)
+        falls = residual.sizes(imbalance) < (1 - length / 16) * before
+        found = (is_far & falls[0]) | falls[1]
+        if units.inverse is not None:
+            again = trees.norm(units.inverse @ (imbalance / residual.rows).parts[0])
+            is_regular = units.least_curvature > 0
+            found |= is_far & is_regular & (again < (1 - length / 2) * (step * units.root).norm())
+        return count, length, found
+
+    first = (jnp.int32(0), jnp.full((), 2, before.dtype), trials == 0)
+    _, length, found = jax.lax.while_loop(lambda loop: (loop[0] < trials) & ~loop[2], attempt, first)
+    return jnp.where(found, jnp.minimum(length, 1), 0)
+
+
+def _glide(landscape: Landscape, units: Units, start: Vector, number: jax.Array, is_wanted: jax.Array) -> Vector:
+    """Extragradient steps, which solve any monotone problem, with a length that adapts.
+
+    A plain root may have been written with either sign. So the calls take turns, and must lower the residual.
+    """
+    rows, root, ladder = units.of_imbalance, units.root, units.ladder
+    sign = jnp.where((number % 2 == 1) | (ladder is not None), 1, -1)
+
+    def half_step(turn: jax.Array, loop: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Odd turns step from y again, by F at the point ahead, if F changed little on the way there."""
+        y, at_y, point, length, best = loop
+        F, is_ahead = jax.grad(landscape.value)(point), turn % 2 == 1
+        if ladder is None:
+            moved = y - F / rows / root * (sign * length)
+            size = (F / rows).norm()
+            best = optax.tree.where(size < best[0], (size, point), best)
+        else:
+            moved = ladder.prox(landscape, landscape.inner.x, y - F * ladder.steps * length, length)
+        strain = length * ((F - at_y) / rows).norm() / trees.nonzero(((point - y) * root).norm())
+        is_safe = strain < 0.8
+        y = optax.tree.where(is_ahead & is_safe, moved, y)
+        length *= jnp.where(is_ahead, jnp.where(is_safe, jnp.where(strain < 0.4, 1.5, 1), 0.25), 1)
+        return y, F, optax.tree.where(is_ahead, y, moved), length, best
+
+    one = jnp.ones((), landscape.space.dtype)
+    turns = jnp.where(is_wanted, 2 * _GLIDING_STEPS * number, 0)
+    y, *_, best = jax.lax.fori_loop(0, turns, half_step, (start, start, start, one / 2, (one * jnp.inf, start)))
+    return best[1] if ladder is None else optax.tree.where(trees.all_finite(y), y, start)
