@@ -21,7 +21,7 @@ from jaxcso._core.protocol import Doubts
 from jaxcso.bilevel._ambiguity import Cotangent, moves, must_vanish
 from jaxcso.bilevel._constraints import SpaceWithMultipliers, landscape_of
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
-from jaxcso.bilevel._jacobian import linearised
+from jaxcso.bilevel._jacobian import linearised, row_sizes
 from jaxcso.bilevel._landscape import MOST_CG_STEPS, Landscape, Linearised
 from jaxcso.bilevel._linear_solver import LinearSolver
 from jaxcso.bilevel._losses import OuterGradients
@@ -30,7 +30,7 @@ from jaxcso.bilevel._vectors import Space, Vector, generic
 from jaxcso.bilevel._warm_start import WarmStart
 from jaxcso.bilevel.solvers._interface import InnerSolver
 from jaxcso.bilevel.solvers._newton import settle
-from jaxcso.bilevel.solvers._settled import MOST_STEPS, Settled, default_accuracy, first_cause
+from jaxcso.bilevel.solvers._settled import MOST_STEPS, ROUNDING_UNITS, Settled, default_accuracy, first_cause
 
 _NEARLY_STATIONARY = 0.01  # the share of y by which a user's solver may be corrected
 _POLISHING_STEPS = 20  # for a large y. More would only help to name the cause of a failure
@@ -138,8 +138,7 @@ class Checked:
         gradient, value, extras, f_x = kept.result
         here = self.linearised(at)
         # The terms of F_x' v, with generic weights that undo any cancellation, and no entry of v small by chance.
-        root = end.units.of_imbalance
-        sizes = (abs(kept.v * root) + (kept.v * root).norm() / space.size**0.5) / root
+        sizes = self._sizes(here, kept.v, transposed=True)
         terms = jax.lax.map(lambda seed: trees.norm(here.pull(sizes * generic(sizes, seed))[0]), jnp.arange(3))
         size = jnp.append(terms, jnp.stack([trees.norm(gradient), trees.norm(f_x)])).max() + here.landscape.tiny
 
@@ -165,11 +164,23 @@ class Checked:
         rounds = self._rounds(at, lambda y: (b, lambda _: None), transposed, None, 0)
         v, root = trees.row(rounds.v, 1), at.end.units.of_system(transposed)[0]
         changes = jax.vmap(lambda other: _share((other - v) * root, v * root))(rounds.v)
+        if not self.landscape().is_symmetric:
+            sizes = self._sizes(self.linearised(at), v, transposed).map(trees.nonzero) * self.space.size**0.5
+            changes = jnp.maximum(changes, jax.vmap(lambda other: ((other - v) / sizes).norm())(rounds.v))
         errors = changes[2:-1].max(), jnp.maximum(changes[-1], at.end.correction)
         return v, self._verdict(at, rounds, transposed, *errors, {})[1]
 
     def doubts_of_y(self, at: Minimum) -> Doubts:
         return first_cause(at.faults | {"rounding": at.end.correction > self.goal})
+
+    def _sizes(self, here: Linearised, v: Vector, transposed: bool) -> Vector:
+        """Of v's entries, such that none is small by chance."""
+        of_v, of_b = here.units.of_system(transposed)
+        typical: Any = (v * of_v).norm() / self.space.size**0.5
+        if not here.landscape.is_symmetric:  # its units compare only entries that share an equation
+            neighbours = row_sizes(lambda u: here.matrix(u * v, transposed), v) / of_b
+            typical = neighbours + typical * (ROUNDING_UNITS * here.landscape.epsilon / self.goal)
+        return (abs(v * of_v) + typical) / of_v
 
     def _ambiguities(self, here: Linearised, end: Settled, v: Vector) -> Doubts:
         if here.landscape.is_symmetric:
@@ -293,6 +304,9 @@ def _derivatives_lie(landscape: Landscape, end: Settled) -> jax.Array:
     """
     here, root, ladder = linearised(landscape, end.y).use(end.units, end.z), end.units.root, end.units.ladder
     u, rows = generic(root, 5) / root, end.units.of_imbalance
+    if not landscape.is_symmetric:  # its units may be far too coarse for an entry that is weakly tied to the others
+        shares = abs(end.y * root) * (landscape.space.size**0.5 / end.size)
+        u *= shares.map(lambda share: jnp.where(share == 0, 1, jnp.minimum(share, 1)))
 
     def moved_by(length: jax.Array) -> list[Vector]:
         gradient = jax.grad(landscape.value)(end.y + u * length) / rows

@@ -16,8 +16,9 @@ from jaxcso.bilevel._linear import Obstacle
 from jaxcso.bilevel._vectors import Vector, generic
 
 _FLAT_UNITS = 16  # a gain of fewer units in the last place is none
-_BALANCED = 2  # a row or a column whose size is within this factor of 1 is left alone
-_DENSE_ROUNDS = 8  # of equilibration, for each that is asked for. With a matrix they cost little
+# In each round of equilibration, a size within this factor of 1 is left alone. Where more rows than columns share
+# their entries, no scaling gives them all the size 1, and without the wider factors the units would drift for ever.
+_BALANCED = (2, 2, 2, 2, 2, 2, 4, 4, 8, 16)
 _SAMPLES = 6
 
 
@@ -76,28 +77,30 @@ class Jacobian(Linearised):
         basis = LazyStack.given(jnp.eye(space.size, dtype=space.dtype), space.size)
         return batching.collect(lambda row: self._products(Vector([row]))[1].parts[0], basis)
 
-    def equilibrated(self, rows: Vector, root: Vector, rounds: jax.Array) -> "Jacobian":
-        """Takes units in which H's rows and columns have like sizes, in so many rounds from the given ones."""
+    def equilibrated(self, rows: Vector, root: Vector, rounds: jax.Array | None) -> "Jacobian":
+        """Takes units in which H's rows and columns have like sizes, from the given ones, in the last rounds."""
         landscape, space = self.landscape, self.landscape.space
         H = self.dense() if space.is_small else None
 
-        def rescaled(unit: Vector, sizes: Vector) -> Vector:
+        def rescaled(unit: Vector, sizes: Vector, balanced: jax.Array) -> Vector:
             def one(old: jax.Array, size: jax.Array) -> jax.Array:
-                is_off = (size > _BALANCED) | (size < 1 / _BALANCED)
+                is_off = (size > balanced) | (size < 1 / balanced)
                 return jnp.where(is_off & (old * size > space.smallest) & jnp.isfinite(old * size), old * size, old)
 
             return unit.map(one, sizes)
 
-        def equilibrate(_: jax.Array, units: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+        def equilibrate(number: jax.Array, units: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
             """The rows come first, so that F's own scales have no effect."""
-            rows, root = units
+            (rows, root), balanced = units, jnp.array(_BALANCED, space.dtype)[number]
             if H is None:
-                rows = rescaled(rows, row_sizes(lambda u: self.H(u / root) / rows, root))
-                return rows, rescaled(root, row_sizes(lambda u: self._products(u / rows)[1] / root, root))
-            rows = rescaled(rows, Vector([jnp.abs(H) @ (1 / root.parts[0])]) / rows)
-            return rows, rescaled(root, Vector([(1 / rows.parts[0]) @ jnp.abs(H)]) / root)
+                rows = rescaled(rows, row_sizes(lambda u: self.H(u / root) / rows, root), balanced)
+                return rows, rescaled(root, row_sizes(lambda u: self._products(u / rows)[1] / root, root), balanced)
+            rows = rescaled(rows, Vector([jnp.abs(H) @ (1 / root.parts[0])]) / rows, balanced)
+            return rows, rescaled(root, Vector([(1 / rows.parts[0]) @ jnp.abs(H)]) / root, balanced)
 
-        rows, root = jax.lax.fori_loop(0, rounds * (1 if H is None else _DENSE_ROUNDS), equilibrate, (rows, root))
+        if rounds is not None:
+            first = jnp.maximum(len(_BALANCED) - rounds, 0)
+            rows, root = jax.lax.fori_loop(first, len(_BALANCED), equilibrate, (rows, root))
         ladder = Ladder.fitted(landscape, rows * root) if landscape.has_prox else None
         units = Units(root, rows, ladder, None, jnp.zeros((), space.dtype), rows)
         self.use(units, units.z(self.y, self.gradient))
@@ -130,16 +133,20 @@ def row_sizes(operator: Callable[[Vector], Vector], like: Vector) -> Vector:
 def _inverse(matrix: jax.Array, flat: float) -> tuple[jax.Array, jax.Array]:
     """By LU, or the pseudo-inverse of a singular matrix; and whether it is regular.
 
-    That is judged by the spectral radius of |inverse| |matrix|, which no scaling of rows or columns changes.
+    That is judged by the spectral radius of the error in their product, which no scaling of rows or columns changes.
     """
-    inverse = jnp.linalg.inv(matrix)
+    inverse, identity = jnp.linalg.inv(matrix), jnp.eye(len(matrix), dtype=matrix.dtype)
 
-    def power_step(_: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        grown = jnp.abs(inverse) @ (jnp.abs(matrix) @ found[0])
-        return grown / grown.max(), grown.max()
+    def radius(left: jax.Array, right: jax.Array) -> jax.Array:
+        error = _FLAT_UNITS * jnp.abs(left @ right - identity)
 
-    ones = jnp.ones_like(matrix[0])
-    is_regular = jax.lax.fori_loop(0, 8, power_step, (ones, ones[0]))[1] < 1 / flat
+        def power_step(_: jax.Array, found: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            grown = error @ found[0] + flat * (jnp.abs(left) @ (jnp.abs(right) @ found[0]))
+            return grown / grown.max(), grown.max()
+
+        return jax.lax.fori_loop(0, 8, power_step, (identity.sum(0), identity[0, 0]))[1]
+
+    is_regular = (jax.vmap(radius)(jnp.stack([inverse, matrix]), jnp.stack([matrix, inverse])) < 1).all()
 
     def pseudo_inverse(_: Any) -> tuple[jax.Array, jax.Array]:
         return jnp.linalg.pinv(matrix, rtol=flat), jnp.array(False)

@@ -52,7 +52,7 @@ class _Scales(NamedTuple):
 
     of_y: jax.Array
     of_constraints: jax.Array
-    size: jax.Array
+    pull: jax.Array  # the size of the gradient
     multipliers: jax.Array  # those that fit the gradient best
 
 
@@ -72,10 +72,13 @@ def settle_constrained(landscape: Constrained, start: Vector, steps: int, settle
     """`settle` solves the problems in y alone."""
     space, plain = landscape.space, landscape.plain
     near = _approach(landscape, landscape.in_y(start), steps, settle)
-    end = settle_root(landscape, space.joined(space.plain.tree(near.y), near.multipliers), steps, Vector([near.units]))
-    end, is_saddle = _with_weak_constraints_released(landscape, end)
+    w, units = space.joined(space.plain.tree(near.y), near.multipliers), Vector([near.units])
+    end, is_saddle = _with_weak_constraints_released(landscape, settle_root(landscape, w, steps, units))
 
-    is_unsolved = end.faults["no_root"] | end.faults["not_finite"]
+    # Where there is no solution, y or the multipliers can grow until the residual is lost in their rounding.
+    has_left = ((end.y - w) * units).norm() > 16 * (w * units).norm() + landscape.epsilon**0.5
+    is_lost = (~(near.violation <= landscape.epsilon**0.5) | has_left) & (end.units.least_curvature == 0)
+    is_unsolved = end.faults["no_root"] | end.faults["not_finite"] | is_lost
     is_unmet = jnp.isfinite(near.violation) & (near.violation > landscape.epsilon**0.5)
     faults = {name: flag & is_unsolved & ~is_unmet for name, flag in near.faults.items()}
     faults["not_finite"] = end.faults["not_finite"] & ~is_unmet
@@ -109,7 +112,7 @@ def _approach(landscape: Constrained, start: Vector, steps: int, settle: Settle)
         new, change = pressures(end.y)
         has_failed = end.faults["not_finite"] | end.faults["no_minimum" if plain.is_symmetric else "no_root"]
         y = space.vector(space.plain.tree(end.y)).parts[0][: space.entries]
-        size = trees.norm((y * scales.of_y, new)) + landscape.tiny
+        size = trees.norm(y * scales.of_y) + scales.pull + landscape.tiny
         found = end.y, new / unit, trees.norm(change) / now.stiffness / size, change * unit / now.stiffness
         kept = now.y, multipliers, now.violation, now.distance
         y, multipliers, violation, distance = optax.tree.where(has_failed, kept, found)
@@ -157,13 +160,13 @@ def _scales(landscape: Constrained, y: Vector) -> _Scales:
     A, slack = A / unit / of_constraints[:, None], jnp.where(is_inequality, jnp.minimum(values, 0), 0) / of_constraints
     charges = jnp.minimum(jnp.abs(slack) / (_NEAR * size / n**0.5), 1e6) ** 2 + landscape.epsilon**0.5
     fit = jnp.linalg.solve(A @ A.T + jnp.diag(charges), -A @ (gradient / unit))
-    return _Scales(unit, of_constraints, size, jnp.where(is_inequality & (fit < 0), 0, fit) / of_constraints)
+    return _Scales(unit, of_constraints, trees.norm(gradient / unit), jnp.where(is_inequality & (fit < 0), 0, fit) / of_constraints)
 
 
 def _with_weak_constraints_released(landscape: Constrained, end: Settled) -> tuple[Settled, jax.Array]:
     """The solution, linearised with those constraints taken as inactive. And whether it is a saddle."""
     space, n = landscape.space, landscape.space.entries
-    z, root, rows = end.z.parts[0], end.units.root.parts[0], end.units.of_imbalance.parts[0]
+    z, root = end.z.parts[0], end.units.root.parts[0]
     blur = (_WEAK_UNITS * landscape.epsilon + 2 * end.correction) * end.size
     is_weak = space.is_inequality & (jnp.abs(z) * root <= blur)
     z = Vector([jnp.where(is_weak, -jnp.abs(z), z)])
@@ -173,11 +176,12 @@ def _with_weak_constraints_released(landscape: Constrained, end: Settled) -> tup
     inverse = here.factored(H).units.inverse
     assert inverse is not None
     # How far a released constraint's value answers to its own multiplier.
-    is_redundant = jnp.abs(jnp.sum(H / rows[:, None] / root * inverse.T, 1)) < landscape.epsilon**0.5
+    is_redundant = jnp.abs(jnp.sum(H / root[:, None] / root * inverse.T, 1)) < landscape.epsilon**0.5
     # The inverse's block for y is that of the Hessian on the directions that the constraints leave free.
-    balance = jnp.sqrt(rows / root)
-    block = jax.vmap(lambda row: (here.P(Vector([row / rows])).parts[0] * rows)[:n])(inverse[:n])
-    values = jnp.linalg.eigvalsh(block * balance[:n, None] / balance[:n])
-    is_saddle = values[0] < -(landscape.epsilon**0.5) * jnp.maximum(values[-1], 1)
+    block = jax.vmap(lambda row: (here.P(Vector([row / root])).parts[0] * root)[:n])(inverse[:n])
+    values, vectors = jnp.linalg.eigh(block)
+    direction = vectors[:, 0] / root[:n]
+    curvature = direction @ H[:n, :n] @ direction  # one over the eigenvalue, unless that is only rounding
+    is_saddle = (curvature < -(landscape.epsilon**0.5)) & (curvature * values[0] > 0.5)
     masks = Vector([is_weak]), Vector([is_weak & is_redundant])
     return end._replace(z=z, units=here.units, is_weak=masks[0], is_redundant=masks[1]), is_saddle

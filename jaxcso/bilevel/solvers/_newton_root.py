@@ -56,13 +56,17 @@ class _Residual(NamedTuple):
 
 
 def settle_root(landscape: Landscape, start: Vector, steps: int, units: Vector | None = None) -> Settled:
-    """Takes at most so many steps. One more turn of the same loop measures where they ended."""
+    """Takes at most so many steps. One more turn of the same loop measures where they ended.
+
+    `units`, of y and of F alike, take the place of equilibration. They must suit every entry.
+    """
     epsilon = landscape.epsilon
 
     def iterate(loop: tuple[_Progress, Vector, Vector]) -> tuple[_Progress, Settled]:
         now, rows, root = loop
-        here = Jacobian(landscape, now.y).equilibrated(rows, root, jnp.where(now.taken, LATER_ROUNDS, FIRST_ROUNDS))
-        step, seen, residual = _correction(here, now)
+        rounds = None if units else jnp.where(now.taken, LATER_ROUNDS, FIRST_ROUNDS)
+        here = Jacobian(landscape, now.y).equilibrated(rows, root, rounds)
+        step, seen, residual = _correction(here, now, by_equation=units is None)
         gap, root = trees.largest(residual.imbalance / residual.terms), here.units.root
 
         errors = jnp.stack([seen.correction, gap])
@@ -71,14 +75,15 @@ def settle_root(landscape: Landscape, start: Vector, steps: int, units: Vector |
         has_ended = (errors.max() <= epsilon ** (2 / 3)) | (stalls >= jnp.where(is_small, 1, _PATIENCE))
         has_ended |= ~jnp.isfinite(seen.correction) | (now.taken + 1 >= steps) | (now.glides >= _MOST_GLIDES)
 
-        is_idle = (now.stage == MEASURING) | is_small | seen.at_rounding | ~jnp.isfinite(seen.correction)
+        is_idle = (now.stage == MEASURING) | is_small | ~jnp.isfinite(seen.correction)
         length = _search(here, step, residual, ~is_near, jnp.where(is_idle, 0, MOST_TRIALS))
-        is_stuck = (length < _STUCK) & ~has_ended
+        is_stuck = (length < _STUCK) & ~has_ended & ~seen.at_rounding
         glides = now.glides + is_stuck.astype(jnp.int32)
         y = _glide(landscape, here.units, now.y + step * length, glides, is_stuck)
 
         ratio = (step * root).norm() / trees.nonzero((now.step * root).norm())
         is_creeping = (ratio > 0.4) & (ratio < 0.95) & (length == 1)
+        has_ended |= (ratio > 0.4) & (trees.largest(residual.imbalance) < landscape.tiny)  # before F underflows
         is_noise = (ratio == 0) | (is_near & (ratio > 0.1))
         creeping = jnp.where(is_creeping, now.creeping + 1, jnp.where(is_noise, now.creeping, 0))
         least = jnp.where(is_near, jnp.minimum(now.least, errors), jnp.inf)
@@ -101,7 +106,7 @@ def _imbalance(landscape: Landscape, units: Units, y: Vector) -> Vector:
     return units.imbalance(landscape, landscape.inner.x, y, jax.grad(landscape.value)(y))
 
 
-def _correction(here: Jacobian, now: _Progress) -> tuple[Vector, Settled, _Residual]:
+def _correction(here: Jacobian, now: _Progress, by_equation: bool) -> tuple[Vector, Settled, _Residual]:
     """The last correction also answers to the rounding of F, which can hide an imbalance."""
     landscape, y, units = here.landscape, here.y, here.units
     epsilon, root, rows, is_last = landscape.epsilon, units.root, units.of_imbalance, now.stage == MEASURING
@@ -120,9 +125,9 @@ def _correction(here: Jacobian, now: _Progress) -> tuple[Vector, Settled, _Resid
     own = jnp.where(is_zero, root.norm(), own)
 
     size, floor = own + hidden, rows * (own + hidden) / landscape.space.size**0.5
-    terms = row_sizes(lambda u: here.push(u * (abs(y) + abs(step))), y) + abs(imbalance)
-    residual = _Residual(imbalance, rows, terms + floor * (ROUNDING_UNITS * epsilon / default_accuracy(landscape)))
-    is_off = trees.largest(imbalance / residual.terms) > default_accuracy(landscape)
+    terms = row_sizes(lambda u: here.push(u * (abs(y) + abs(step))), y) + abs(imbalance) if by_equation else floor
+    residual = _Residual(imbalance, rows, terms + floor * epsilon)
+    is_off = (abs(imbalance) - terms * default_accuracy(landscape) - floor * (ROUNDING_UNITS * epsilon)).max() > 0
     correction = (step * root).norm() / size
     at_rounding = (hidden <= ROUNDING_UNITS * epsilon * size) & ~is_off
     is_multiple = (now.creeping >= _CREEPING) & ~is_capped
