@@ -14,7 +14,7 @@ from jaxcso.bilevel._constraints import Constrained
 from jaxcso.bilevel._jacobian import Jacobian
 from jaxcso.bilevel._landscape import Landscape
 from jaxcso.bilevel._problem import X
-from jaxcso.bilevel._vectors import Vector
+from jaxcso.bilevel._vectors import Vector, generic
 from jaxcso.bilevel.solvers._newton_root import settle_root
 from jaxcso.bilevel.solvers._settled import Settled
 
@@ -22,6 +22,7 @@ _MOST_ROUNDS, _MOST_FAILURES = 40, 4
 _FIRST_STIFFNESS, _MOST_STIFFNESS, _STIFFENING = 10.0, 1e13, 10.0  # of a penalty, against the loss's own curvature
 _ENOUGH = 0.1  # the share of the violation that a round may leave without a stiffer penalty
 _NEAR = 0.01  # a share of y's size. A constraint that is much further off starts with no multiplier
+_FREE = 1e-3  # a generic flat direction changes a constraint by more, if at all
 _WEAK_UNITS = 16  # of a multiplier or a slack that may be nothing but rounding
 
 Settle: TypeAlias = Callable[[Landscape, Vector, int], Settled]
@@ -177,6 +178,10 @@ def _with_weak_constraints_released(landscape: Constrained, end: Settled) -> tup
     assert inverse is not None
     # How far a released constraint's value answers to its own multiplier.
     is_redundant = jnp.abs(jnp.sum(H / root[:, None] / root * inverse.T, 1)) < landscape.epsilon**0.5
+    # One that a flat direction can move away from does not bind, since y is then one solution among many.
+    u = generic(end.y) / end.units.root
+    flat = u - here.invert(here.push(u), 0)[0]
+    is_weak &= jnp.abs(H @ flat.parts[0]) / root < _FREE
     # The inverse's block for y is that of the Hessian on the directions that the constraints leave free.
     block = jax.vmap(lambda row: (here.P(Vector([row / root])).parts[0] * root)[:n])(inverse[:n])
     values, vectors = jnp.linalg.eigh(block)

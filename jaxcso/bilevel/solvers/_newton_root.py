@@ -30,6 +30,7 @@ _STUCK = 1 / 64  # a step that is cut shorter calls for extragradient steps
 _GLIDING_STEPS = 16  # so many of them, times the number of such calls so far
 _MOST_GLIDES = 32
 _CREEPING = 12  # steps in a row that shrink by a steady ratio, as they do only towards a multiple root
+_SPREAD = 1024  # of the units of y
 _FAR = 1024  # a multiple of a correction that stands clear of its rounding
 
 
@@ -65,6 +66,12 @@ def settle_root(landscape: Landscape, start: Vector, steps: int, units: Vector |
     def iterate(loop: tuple[_Progress, Vector, Vector]) -> tuple[_Progress, Settled]:
         now, rows, root = loop
         rounds = None if units else jnp.where(now.taken, LATER_ROUNDS, FIRST_ROUNDS)
+        if not landscape.space.is_small:
+            # Along a chain of equations, equilibration cannot recover units that are far apart. y's sizes can.
+            is_spread, sizes = root.max() > _SPREAD * root.min(), (abs(now.y) + abs(now.step)) * root
+            sizes /= trees.nonzero(sizes.max())
+            sizes = sizes.map(lambda size: jnp.where(is_spread & (size > landscape.tiny), size, 1))
+            root, rounds = root / sizes, jnp.where(is_spread, FIRST_ROUNDS, rounds)
         here = Jacobian(landscape, now.y).equilibrated(rows, root, rounds)
         step, seen, residual = _correction(here, now, by_equation=units is None)
         gap, root = trees.largest(residual.imbalance / residual.terms), here.units.root
