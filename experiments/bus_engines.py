@@ -52,7 +52,7 @@ def trial(settings: Settings, seed: int) -> harness.Run:
     with jax.enable_x64(True):
         fit = jaxcso.minimize(likelihood(load_buses(settings.data_dir)), published.start(START, seed))
         errors = np.sqrt(np.diag(np.linalg.inv(fit.hessian())))
-    run: harness.Run = {"-log L": fit.value} | published.cost_of(fit)
+    run: harness.Run = {"-log L": fit.value, "steps": int(fit.history["step"][-1])}
     for name, value, error in zip(PARAMETERS, np.asarray(fit.params), errors, strict=True):
         run |= {name: value, f"{name}, standard error": error}
     return run
@@ -62,5 +62,4 @@ def main(argv: Sequence[str]) -> None:
     study = harness.Study("bus-engines", Settings, argv, description=__doc__)
     (result,) = study.sweep(trial, [{}])
     study.table("Group 4, with a linear running cost", published.comparison(result, PUBLISHED))
-    study.table("Cost of a fit", [published.costs(result)])
     study.finish()

@@ -86,7 +86,7 @@ def trial(settings: Settings, seed: int) -> harness.Run:
         fit = jaxcso.minimize(demand.problem, published.start(START, seed))
         values = np.append(fit.params, demand.price_coefficient(fit.y))
         errors = demand.standard_errors(fit.params, fit.y)
-    run: harness.Run = {"objective": fit.value} | published.cost_of(fit)
+    run: harness.Run = {"objective": fit.value, "steps": int(fit.history["step"][-1])}
     for name, value, error in zip([*NAMES, "price coefficient"], values, errors, strict=True):
         run |= {name: value, f"{name}, standard error": error}
     return run
@@ -96,5 +96,4 @@ def main(argv: Sequence[str]) -> None:
     study = harness.Study("cereal-demand", Settings, argv, description=__doc__)
     (result,) = study.sweep(trial, [{}])
     study.table("With demographics, and product effects absorbed", published.comparison(result, PUBLISHED))
-    study.table("Cost of a fit", [published.costs(result)])
     study.finish()

@@ -62,14 +62,15 @@ def trial(settings: Settings, seed: int, *, method: str) -> harness.Run:
         if method == "ml":
             fit = jaxcso.minimize(likelihood(subjects), np.append(spread, np.zeros(2)))
             value, effects = SUBJECTS * fit.value, fit.params[4:]
-            variances, cost = np.diag(np.linalg.inv(SUBJECTS * fit.hessian()))[4:], published.cost_of(fit, 2 * SUBJECTS)
+            variances = np.diag(np.linalg.inv(SUBJECTS * fit.hessian()))[4:]
         else:
             joint = functools.partial(joint_with_effects, subjects)
             fit = jaxcso.minimize(jaxcso.problems.laplace(joint, lambda x: jnp.zeros((1 + SUBJECTS, 2))), spread)
             value, effects = fit.value, fit.y[0]
             curvature = jax.hessian(joint, 1)(fit.params, fit.y).reshape(fit.y.size, -1)
-            variances, cost = np.diag(np.linalg.inv(curvature))[:2], published.cost_of(fit)
-    run: harness.Run = {"-2 log L": 2 * value} | cost | dict(zip(DEVIATIONS, np.exp(fit.params)[:3], strict=True))
+            variances = np.diag(np.linalg.inv(curvature))[:2]
+    run: harness.Run = {"-2 log L": 2 * value, "steps": int(fit.history["step"][-1])}
+    run |= dict(zip(DEVIATIONS, np.exp(fit.params)[:3], strict=True))
     for name, effect, variance in zip(EFFECTS, np.asarray(effects), variances, strict=True):
         run |= {name: effect, f"{name}, standard error": np.sqrt(variance)}
     return run
@@ -84,5 +85,4 @@ def main(argv: Sequence[str]) -> None:
     results = study.sweep(trial, harness.grid(method=study.settings.methods))
     for result in results:
         study.table(result.cell["method"].upper(), published.comparison(result, figures(result.cell["method"])))
-    study.table("Cost of a fit", [result.cell | published.costs(result) for result in results])
     study.finish()

@@ -30,12 +30,3 @@ def comparison(result: harness.Result, published: Mapping[str, str]) -> list[dic
             }
         )
     return rows
-
-
-def costs(result: harness.Result) -> dict[str, str]:
-    return {"steps": result.summary("steps", ".0f"), "gradients": result.summary("gradients", ".0f")}
-
-
-def cost_of(minimum: Any, batches: int = 2) -> dict[str, int]:
-    """`batches` is what `minimize` counts for one gradient."""
-    return {"steps": int(minimum.history["step"][-1]), "gradients": minimum.samples // batches}

@@ -76,9 +76,9 @@ MESSAGES: dict[str, str] = {
         "the derivative is not defined. Add a penalty or damping, or use float64."
     ),
     "no_root": (
-        "Newton's method did not reach a root of inner_root. Check that there is one at this x. Otherwise start y "
-        "nearer, pass a solver that suits the equations, such as InnerLoop(optax.sgd(1.0), steps) for a contraction, "
-        "or use float64."
+        "Newton's method did not reach a root of inner_root. Check that there is one at this x, and that no "
+        "stop_gradient hides a part of its Jacobian. Otherwise start y nearer, pass a solver that suits the equations, "
+        "such as InnerLoop(optax.sgd(1.0), steps) for a contraction, or use float64."
     ),
     "singular_jacobian": (
         "The Jacobian of inner_root is singular at the root, as far as its dtype can tell, so y has no derivative in "

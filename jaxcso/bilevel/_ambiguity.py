@@ -89,4 +89,4 @@ def without_slope_at(value: Any, mask: jax.Array) -> Any:
 
 @without_slope_at.defjvp
 def _without_slope_at_jvp(primals: tuple[Any, jax.Array], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    return primals[0], tangents[0] * jnp.where(primals[1], jnp.nan, 1).astype(tangents[0].dtype)
+    return without_slope_at(*primals), tangents[0] * jnp.where(primals[1], jnp.nan, 1).astype(tangents[0].dtype)

@@ -119,6 +119,8 @@ class Checked:
         steps = max(MOST_STEPS, solver.steps or 0) if trusted else MOST_STEPS
         end = settle(landscape, given, steps if trusted or self.space.is_small else _POLISHING_STEPS)
         faults = end.faults | {"derivatives": _derivatives_lie(landscape, end)}
+        if "no_root" in faults:  # the search may have ended where F is too flat for a difference
+            faults["derivatives"] &= ~faults["no_root"]
         faults["inner_solution"] = jnp.array(False) if trusted else self._is_far(solution, y0, end)
         anchor = end.y if trusted else given
         return Minimum(end, anchor, faults, solution.capped, solution.optimizer_state)
@@ -304,9 +306,6 @@ def _derivatives_lie(landscape: Landscape, end: Settled) -> jax.Array:
     """
     here, root, ladder = linearised(landscape, end.y).use(end.units, end.z), end.units.root, end.units.ladder
     u, rows = generic(root, 5) / root, end.units.of_imbalance
-    if not landscape.is_symmetric:  # its units may be far too coarse for an entry that is weakly tied to the others
-        shares = abs(end.y * root) * (landscape.space.size**0.5 / end.size)
-        u *= shares.map(lambda share: jnp.where(share == 0, 1, jnp.minimum(share, 1)))
 
     def moved_by(length: jax.Array) -> list[Vector]:
         gradient = jax.grad(landscape.value)(end.y + u * length) / rows
@@ -318,16 +317,22 @@ def _derivatives_lie(landscape: Landscape, end: Settled) -> jax.Array:
     dtype, epsilon = landscape.space.dtype, landscape.epsilon
     relative = jnp.asarray([epsilon ** (power / 8) for power in range(1, 6)], dtype)
     lengths = jnp.append(relative * end.size / landscape.space.size**0.5, relative[1::2])
+    usual = lengths.size
+    if not landscape.is_symmetric:  # a root's units can be far too coarse for an entry, which shorter steps then suit
+        lengths = jnp.append(lengths, lengths[4] * relative[0] ** jnp.arange(1, 9, dtype=dtype))
 
-    def compare(behind_and_centre: Any, length: jax.Array) -> tuple[Any, tuple[jax.Array, jax.Array]]:
+    def compare(found: Any, length: jax.Array) -> tuple[Any, jax.Array]:
         """The lengths come as 0, then each one behind and ahead, so that the loss is compiled once."""
-        (behind, centre), ahead = behind_and_centre, moved_by(length)
+        (behind, centre, least), ahead = found, moved_by(length)
         forward, backward = (trees.divide(sub(*pair), length) for pair in ((ahead, centre), (centre, behind)))
-        gap = trees.largest(sub(trees.scale(0.5, optax.tree.add(forward, backward)), claimed))
-        return (ahead, optax.tree.where(length == 0, ahead, centre)), (gap, trees.largest(sub(forward, backward)))
+        gaps = jax.tree.map(jnp.abs, sub(trees.scale(0.5, optax.tree.add(forward, backward)), claimed))
+        gaps = trees.largest(gaps) if landscape.is_symmetric else gaps
+        least = jax.tree.map(lambda old, new: jnp.where((length > 0) & (new < old), new, old), least, gaps)
+        return (ahead, optax.tree.where(length == 0, ahead, centre), least), trees.largest(sub(forward, backward))
 
     order = jnp.append(jnp.zeros(1, dtype), jnp.stack([-lengths, lengths], 1))
-    gaps, spreads = (column[2::2] for column in jax.lax.scan(compare, trees.zeros((claimed, claimed)), order)[1])
-    least_gap = jnp.nanmin(gaps)
+    unseen = optax.tree.full_like(lengths[0] if landscape.is_symmetric else claimed, jnp.inf)
+    (*_, least), spreads = jax.lax.scan(compare, (*trees.zeros((claimed, claimed)), unseen), order)
+    least_gap = trees.largest(jax.tree.map(lambda gap: jnp.where(jnp.isinf(gap), 0, gap), least))
     is_contradicted = least_gap > 2 * epsilon ** (1 / 3) * jnp.maximum(trees.largest(claimed), 1)
-    return is_contradicted & (spreads < least_gap / 8).any() & (not landscape.differences)
+    return is_contradicted & (spreads[2::2][:usual] < least_gap / 8).any() & (not landscape.differences)

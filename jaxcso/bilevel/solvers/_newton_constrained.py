@@ -161,7 +161,9 @@ def _scales(landscape: Constrained, y: Vector) -> _Scales:
     A, slack = A / unit / of_constraints[:, None], jnp.where(is_inequality, jnp.minimum(values, 0), 0) / of_constraints
     charges = jnp.minimum(jnp.abs(slack) / (_NEAR * size / n**0.5), 1e6) ** 2 + landscape.epsilon**0.5
     fit = jnp.linalg.solve(A @ A.T + jnp.diag(charges), -A @ (gradient / unit))
-    return _Scales(unit, of_constraints, trees.norm(gradient / unit), jnp.where(is_inequality & (fit < 0), 0, fit) / of_constraints)
+    return _Scales(
+        unit, of_constraints, trees.norm(gradient / unit), jnp.where(is_inequality & (fit < 0), 0, fit) / of_constraints
+    )
 
 
 def _with_weak_constraints_released(landscape: Constrained, end: Settled) -> tuple[Settled, jax.Array]:

@@ -151,19 +151,20 @@ def _correction(here: Jacobian, now: _Progress, by_equation: bool) -> tuple[Vect
 def _search(here: Jacobian, step: Vector, residual: _Residual, is_far: jax.Array, trials: jax.Array) -> jax.Array:
     """A length, up to 1, at which the residual has fallen, or 0.
 
-    With an inverse at hand, it is enough that the next correction is shorter, which no scaling of F changes.
+    With an inverse at hand, the next correction must be shorter instead. That is Deuflhard's test, which a saturating F
+    cannot fool.
     """
     units, before = here.units, residual.sizes(residual.imbalance)
 
     def attempt(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         count, length = loop[0] + 1, loop[1] / jnp.where(loop[0] > 8, 16, 2)
         imbalance = _imbalance(here.landscape, units, here.y + step * length)
-        falls = residual.sizes(imbalance) < (1 - length / 16) * before
+        falls = residual.sizes(imbalance) < (1 - length / 2) * before
         found = (is_far & falls[0]) | falls[1]
         if units.inverse is not None:
             again = trees.norm(units.inverse @ (imbalance / residual.rows).parts[0])
-            is_regular = units.least_curvature > 0
-            found |= is_far & is_regular & (again < (1 - length / 2) * (step * units.root).norm())
+            is_shorter = again < (1 - length / 2) * (step * units.root).norm()
+            found = jnp.where(is_far & (units.least_curvature > 0), is_shorter, found)
         return count, length, found
 
     first = (jnp.int32(0), jnp.full((), 2, before.dtype), trials == 0)

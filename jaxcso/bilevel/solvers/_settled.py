@@ -18,7 +18,7 @@ NOISE_SAMPLES = 6
 STEPPING, MEASURING, DONE = range(3)
 
 _CAUSES = (
-    *("not_finite", "derivatives", "kink", "infeasible", "inner_solution", "negative_curvature", "no_minimum"),
+    *("not_finite", "infeasible", "derivatives", "kink", "inner_solution", "negative_curvature", "no_minimum"),
     *("no_root", "singular_jacobian", "not_positive_definite", "outer_not_finite", "dependent_constraints", "singular"),
     *("weakly_active", "linear_capped", "finite_difference", "rounding"),
 )
