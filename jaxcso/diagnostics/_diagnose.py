@@ -20,7 +20,7 @@ from jaxcso.diagnostics._diagnosis import Diagnosis
 from jaxcso.diagnostics._ladder import ladder_measurer
 from jaxcso.diagnostics._levels import StratifiedLevels, level_warnings, read_ladder, read_stratified
 from jaxcso.diagnostics._nested import NestedDiagnosis
-from jaxcso.diagnostics._reference import SolvedProblem, can_be_solved, given_gradient
+from jaxcso.diagnostics._reference import SolvedProblem, has_steps_to_study, given_gradient
 from jaxcso.diagnostics._statistics import GROUPS, Norm
 
 _FEWEST_GROUPS = 10  # with fewer, a sign-flip test can hardly reach its level
@@ -89,11 +89,11 @@ def diagnose(
             "stratified=True needs a CSOProblem with sample_outer, and inner_samples of 4 or more. Pass those, or list "
             "stratified estimators in estimators."
         )
-    has_steps = isinstance(problem, BilevelProblem) and can_be_solved(problem)
+    has_steps = isinstance(problem, BilevelProblem) and has_steps_to_study(problem)
     if not named and not has_levels and not has_steps:
         raise ValueError(
-            "estimators is empty, and only a CSOProblem with sample_outer, or a BilevelProblem with an inner_loss and "
-            "no samplers, needs none. Pass some."
+            "estimators is empty, and only a CSOProblem with sample_outer, or a BilevelProblem with an inner_loss, no "
+            "constraints and no samplers, needs none. Pass some."
         )
     if reference is None and not has_levels and not isinstance(problem, BilevelProblem):
         raise ValueError("reference is None, and without a problem to sample there is no default. Pass a gradient.")

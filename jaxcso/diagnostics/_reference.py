@@ -15,7 +15,7 @@ from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel._estimator import BilevelEstimator
 from jaxcso.bilevel._inner_problem import InnerProblem
 from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._problem import BilevelProblem
+from jaxcso.bilevel._problem import BilevelProblem, is_constrained, states_inner
 from jaxcso.bilevel.methods._aid import aid
 from jaxcso.diagnostics._compare import flatten, precise_program
 
@@ -43,7 +43,12 @@ def given_gradient(reference: Tree, x: Tree, skeleton: Skeleton) -> np.ndarray:
 
 
 def can_be_solved(problem: BilevelProblem) -> bool:
-    return problem.inner_loss is not None and problem.sample_inner is None and problem.sample_outer is None
+    return states_inner(problem) and problem.sample_inner is None and problem.sample_outer is None
+
+
+def has_steps_to_study(problem: BilevelProblem) -> bool:
+    """Whether proximal steps and CG solve it."""
+    return can_be_solved(problem) and problem.inner_root is None and not is_constrained(problem)
 
 
 @dataclasses.dataclass(frozen=True)
