@@ -1,6 +1,6 @@
 """Whether a root moves with its inputs in a way that has no derivative, although its linear system can be solved.
 
-If F_y' n = 0, the equations are dependent, and they can only be kept together while n' F stays still. If a constraint is
+If F_y' n = 0, the equations are dependent, and can only be kept together while n' F stays still. If a constraint is
 weakly active, y has a kink unless that constraint's value stays still. Each is a cotangent that must pull back to zero.
 """
 
@@ -27,7 +27,7 @@ class Cotangent(NamedTuple):
     of_gradient: Vector
 
 
-def must_vanish(here: Linearised, end: Settled, v: Vector | None = None) -> Cotangent:
+def must_vanish(here: Linearised, end: Settled, steps: jax.Array, v: Vector | None = None) -> Cotangent:
     """The cotangents, stacked: for dependent equations, then for weak constraints if there can be any.
 
     With the v of a hypergradient, constraints whose multipliers the outer loss does not feel are left out.
@@ -35,7 +35,7 @@ def must_vanish(here: Linearised, end: Settled, v: Vector | None = None) -> Cota
     rows, epsilon = here.units.of_imbalance, here.landscape.epsilon
 
     def solved(b: Vector) -> Vector:
-        return here.invert(b, epsilon**0.25, transposed=True)[0]
+        return here.invert(b, epsilon**0.25, transposed=True, steps=steps)[0]
 
     def is_left(null: Vector) -> jax.Array:
         return trees.largest(null * rows) > _NULL

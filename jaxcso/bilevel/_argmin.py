@@ -185,7 +185,8 @@ def _without_false_slopes(
     def find_masks(arguments: tuple[X, dict[int, jax.Array]]) -> dict[int, jax.Array]:
         here = check_at(arguments[0]).linearised(at)
         pullback = jax.vjp(lambda inputs: Cotangent(*given(inputs, at.end.y)), arguments[1])[1]
-        masks = moves(must_vanish(here, at.end), lambda each: pullback(each)[0], at.end, here.landscape.epsilon)
+        cotangents = must_vanish(here, at.end, at.linear_steps)
+        masks = moves(cotangents, lambda each: pullback(each)[0], at.end, here.landscape.epsilon)
         return {index: mask.any(0) for index, mask in masks.items()}
 
     if not inputs:

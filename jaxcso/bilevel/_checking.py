@@ -63,6 +63,15 @@ class Minimum:
     capped: jax.Array | None  # these two are the solver's
     optimizer_state: Tree
 
+    @property
+    def has_failed(self) -> jax.Array:
+        return jnp.stack(list(self.faults.values())).any()
+
+    @property
+    def linear_steps(self) -> jax.Array:
+        """The most that are worth taking. Where no root was found, GMRES would spend them all."""
+        return jnp.where(self.has_failed, 0, MOST_CG_STEPS)
+
 
 class Hypergradient(NamedTuple):
     gradient: X
@@ -153,7 +162,7 @@ class Checked:
         effect = jnp.maximum(_share(moved.b - kept.b, kept.b), change(moved.before))
         understatement = jnp.where(end.at_rounding, jnp.maximum(effect / (cause + here.landscape.epsilon), 1), 1)
         changes = jax.vmap(change)(rounds.result)
-        faults = self._ambiguities(here, end, kept.v)
+        faults = self._ambiguities(here, at, kept.v)
         if self.inner.losses.problem._needs_curvature:
             faults["not_positive_definite"] = ~(jnp.abs(moved.result[1] - value) <= _FLAT_MODE + self.goal * abs(value))
         error, doubts = self._verdict(at, rounds, True, changes[2:-1].max(), changes[-1] / understatement, faults)
@@ -184,7 +193,8 @@ class Checked:
             typical = neighbours + typical * (ROUNDING_UNITS * here.landscape.epsilon / self.goal)
         return (abs(v * of_v) + typical) / of_v
 
-    def _ambiguities(self, here: Linearised, end: Settled, v: Vector) -> Doubts:
+    def _ambiguities(self, here: Linearised, at: Minimum, v: Vector) -> Doubts:
+        end = at.end
         if here.landscape.is_symmetric:
             return {}
 
@@ -192,7 +202,9 @@ class Checked:
             in_x = here.pull(cotangent.of_imbalance)[0]
             return in_x if end.is_weak is None else optax.tree.add(in_x, here.products(cotangent.of_gradient)[0])
 
-        entries = jax.tree.leaves(moves(must_vanish(here, end, v), pull_back, end, here.landscape.epsilon))
+        entries = jax.tree.leaves(
+            moves(must_vanish(here, end, at.linear_steps, v), pull_back, end, here.landscape.epsilon)
+        )
         found = jnp.stack([leaf.any(range(1, leaf.ndim)) for leaf in entries]).any(0)
         if end.is_weak is None:
             return {"singular_jacobian": found[0]}
@@ -208,6 +220,7 @@ class Checked:
         # If only rounding decides whether a prox holds an entry, x is at a kink, and either side's derivative is right.
         is_exact = end.at_rounding & (end.correction <= self.goal)
         root, on_trees = end.units.of_system(transposed)[1], linear.precondition(self.inner, space.tree(end.y))
+        most = MOST_CG_STEPS if self.landscape().is_symmetric else at.linear_steps
         precondition = on_trees and (lambda v: space.vector(on_trees(space.tree(v))))
 
         def one_round(v: Vector, number: jax.Array) -> tuple[Vector, _Round]:
@@ -231,7 +244,7 @@ class Checked:
                     jnp.where(number < full_solves, self.goal, _REFINEMENT),
                     transposed=transposed,
                     start=own,
-                    steps=jnp.where(is_first, linear.steps or MOST_CG_STEPS, MOST_CG_STEPS),
+                    steps=jnp.where(is_first, linear.steps or most, most),
                     tolerance=linear.tolerance and jnp.where(is_first, linear.tolerance, 0),
                     precondition=precondition,
                 )

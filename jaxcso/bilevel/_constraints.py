@@ -30,13 +30,15 @@ class SpaceWithMultipliers(Space):
     def __init__(self, y: Y, constraints: dict[str, Tree]) -> None:
         super().__init__(y, MOST_ENTRIES)
         self.plain, self.entries, self._constraints = Space(y), self.size, constraints
-        counts = [optax.tree.size(constraints.get(kind)) for kind in ("equality", "inequality")]
+        counts = [
+            sum(leaf.size for leaf in jax.tree.leaves(constraints.get(kind))) for kind in ("equality", "inequality")
+        ]
         self.size += sum(counts)
         if self.size > MOST_ENTRIES:
             raise ValueError(
-                f"y has {self.entries:,} entries and {sum(counts):,} constraints, and the matrix of both is formed, for "
-                f"at most {MOST_ENTRIES:,} together. State bounds and simple sets by their projection, as inner_prox, "
-                "or solve the dual problem."
+                f"y has {self.entries:,} entries and {sum(counts):,} constraints, and the matrix of both is formed, "
+                f"for at most {MOST_ENTRIES:,} together. State bounds and simple sets by their projection, as "
+                "inner_prox, or solve the dual problem."
             )
         self.is_inequality = np.repeat([False, False, True], [self.entries, *counts])
 

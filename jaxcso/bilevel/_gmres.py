@@ -124,5 +124,5 @@ def _cycle(
     basis, rotations = jnp.zeros((rows, b.size), b.dtype).at[0].set(b), jnp.zeros((rows, 2), b.dtype)
     first = _Arnoldi(jnp.int32(0), basis, jnp.eye(rows, dtype=b.dtype), rotations, zeros.at[0].set(1), zeros[0], no, no)
     end = jax.lax.while_loop(unfinished, iterate, first)
-    target = jnp.where(jnp.arange(rows) < end.taken, end.target, 0)
+    target = jnp.where(jnp.arange(rows, dtype=jnp.int32) < end.taken, end.target, 0)
     return jax.scipy.linalg.solve_triangular(end.triangle, target, trans="T", lower=True) @ end.basis, end

@@ -27,7 +27,7 @@ def linearised(landscape: Landscape, y: Vector, share: Any = 1) -> Linearised:
 
 
 class Jacobian(Linearised):
-    """H is the Jacobian of the user's F. The scaled matrix has its rows divided by `rows`, and its columns by `root`."""
+    """H is the Jacobian of the user's F. Scaling divides its rows by `rows`, and its columns by `root`."""
 
     def H(self, v: Vector) -> Vector:
         # The transpose of the pullback, since a `custom_vjp` allows no forward mode.

@@ -174,7 +174,7 @@ def relative_residual(product: Tree, b: Tree) -> jax.Array:
     return trees.norm(optax.tree.sub(product, b)) / trees.nonzero(trees.norm(b))
 
 
-def blown_up(step_size: chex.Numeric, v: Tree, Hv: Tree, residual: jax.Array) -> Doubts:
+def blown_up(step_size: chex.Numeric, v: Tree, Hv: Tree, residual: jax.Array, *, symmetric: bool = True) -> Doubts:
     """Whether v <- v - a (Hv - b) has grown along a direction in which it is unstable.
 
     Neither sign is enough alone: one batch's b can be near zero, and one batch's curvature can be high.
@@ -182,4 +182,7 @@ def blown_up(step_size: chex.Numeric, v: Tree, Hv: Tree, residual: jax.Array) ->
     unit = trees.nonzero(trees.largest(v))
     v, Hv = trees.divide((v, Hv), unit)
     strain = step_size * trees.dot(v, Hv) / trees.nonzero(trees.dot(v, v))
-    return {"linear_system": (residual > _BLOWN_UP) & ((strain > 2) | (strain < 0))}
+    is_unstable = (strain > 2) | (strain < 0)
+    if not symmetric:  # v can then also spiral outwards
+        is_unstable = trees.norm(optax.tree.sub(v, trees.scale(step_size, Hv))) > trees.norm(v)
+    return {"linear_system": (residual > _BLOWN_UP) & is_unstable}

@@ -7,7 +7,7 @@ s = f_y + T_y' s. That system is not symmetric. But with P the Jacobian of the p
 
     ((P - P²)/a + PHP) v = P f_y    and    s = f_y + Pv/a - HPv.
 
-Where P = I, this is the smooth system again.
+Where P = I, this is the smooth system again. For a root, all of this holds with F_y' in the place of H.
 """
 
 import copy
@@ -48,6 +48,7 @@ class LinearSystem:
         assert inner is not None
         self._damping, self._hessian_batches, self._batches_a_product = damping, batch.hessian, batch.cross_term.count
         self._is_sampled = inner.losses.problem.sample_inner is not None
+        self._is_symmetric = inner.losses.problem.inner_root is None
         self._on = functools.partial(mean_derivatives, functools.partial(oracle.derivatives, inner, y))
         self._cross_term = self._on(batch.cross_term if self._is_sampled else LazyStack.given(None, 1))
         self.prox = None
@@ -99,9 +100,9 @@ class LinearSystem:
     def judge(self, v: Y, step_size: chex.Numeric, *, from_zero: bool) -> tuple[jax.Array, Doubts]:
         """The residual of a fixed-point iteration, and whether it blew up."""
         residual, Hv = self._measure(v, None)
-        if from_zero and not self._is_sampled:  # a stable one then never lets the residual grow
+        if from_zero and self._is_symmetric and not self._is_sampled:  # a stable one then never lets the residual grow
             return residual, {"linear_system": trees.norm(sub(Hv, self.b)) > 2 * self._size()}
-        return residual, blown_up(step_size, v, Hv, residual)
+        return residual, blown_up(step_size, v, Hv, residual, symmetric=self._is_symmetric)
 
     def _measure(self, v: Y, hessian: "Hessian | None") -> tuple[jax.Array, Y]:
         Hv = (hessian or Hessian(self._cross_term, self._damping, self.prox)).with_other_step(v)

@@ -83,7 +83,7 @@ class Losses:
         for leaf in jax.tree.leaves(values):
             if not is_float(leaf):
                 raise TypeError(
-                    f"inner_equalities and inner_inequalities must return floats, but one gave {checks.describe(leaf)}. "
+                    f"inner_equalities and inner_inequalities must return floats, not {checks.describe(leaf)}. "
                     "Return the difference of the two sides: y - cap, and not y <= cap."
                 )
         return values

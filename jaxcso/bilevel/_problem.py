@@ -92,7 +92,7 @@ class BilevelProblem:
         checks.function("inner_root", self.inner_root, "x", "y", "batch", optional=True)
         if self.inner_loss is not None and self.inner_root is not None:
             raise ValueError(
-                "inner_loss and inner_root both say what y solves. Pass one of them, and name outer_loss by its keyword."
+                "inner_loss and inner_root both say what y solves. Pass one of them, and outer_loss by its keyword."
             )
         checks.function("inner_equalities", self.inner_equalities, "x", "y", optional=True)
         checks.function("inner_inequalities", self.inner_inequalities, "x", "y", optional=True)

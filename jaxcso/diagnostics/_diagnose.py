@@ -20,7 +20,7 @@ from jaxcso.diagnostics._diagnosis import Diagnosis
 from jaxcso.diagnostics._ladder import ladder_measurer
 from jaxcso.diagnostics._levels import StratifiedLevels, level_warnings, read_ladder, read_stratified
 from jaxcso.diagnostics._nested import NestedDiagnosis
-from jaxcso.diagnostics._reference import SolvedProblem, has_steps_to_study, given_gradient
+from jaxcso.diagnostics._reference import SolvedProblem, given_gradient, has_steps_to_study
 from jaxcso.diagnostics._statistics import GROUPS, Norm
 
 _FEWEST_GROUPS = 10  # with fewer, a sign-flip test can hardly reach its level

@@ -48,8 +48,8 @@ class Diagnosis(Printable):
             )
         if error is not None:
             raise ValueError(
-                "error needs a BilevelProblem with an inner_loss and no samplers. Pass diagnose one on the full data "
-                "or on a fixed batch. For a CSOProblem, pass budget."
+                "error needs a BilevelProblem with an inner_loss, no constraints and no samplers. Pass diagnose one "
+                "on the full data or on a fixed batch. For a CSOProblem, pass budget."
             )
         raise ValueError(
             "budget needs the levels of a CSOProblem. Pass diagnose one, with sample_outer. For a bilevel problem, "

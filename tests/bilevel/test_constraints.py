@@ -140,7 +140,7 @@ def built_from_its_solution(seed, kind, decades):
 
 
 def nearest_to(point, *inequalities, equality=None, f=(1, 1), H=(1, 1)):
-    """In the first two entries of y. A constraint is (a, b, db), for a'y <= b + db x[0]. x[1] moves the point's first."""
+    """In the first two entries of y. A constraint is (a, b, db), for a'y <= b + db x[0]. x[1] moves point[0]."""
 
     def rows(constraints, count, idle):
         table = np.array([[*a, 0, 0, 0, b, db, 0] for a, b, db in [*constraints, *[((0, 0), idle, 0)] * count][:count]])

@@ -111,6 +111,17 @@ def test_each_method_that_takes_a_root_is_right(name, float64):
 
 
 @pytest.mark.slow
+def test_a_series_may_grow_for_a_while_but_not_spiral_outwards(float64):
+    def series(matrix):
+        problem = root(inner_root=lambda x, y, batch: jnp.array(matrix) @ y - x, outer_loss=lambda x, y, batch: y[0])
+        solver = jaxcso.Solver(lambda x, y0, batch: jnp.linalg.solve(jnp.array(matrix), x))
+        return estimate(jaxcso.stocbio(problem, solver, steps=12, step_size=0.5), jnp.ones(2))[2].doubts
+
+    assert not series([[1.0, -2000], [0, 1]])["linear_system"]
+    assert series([[1.0, -4], [4, 1]])["linear_system"]
+
+
+@pytest.mark.slow
 def test_unrolling_a_large_root_never_takes_the_symmetric_shortcut(monkeypatch, float64):
     monkeypatch.setattr("jaxcso.bilevel._unrolling._MIXED_RATIO", 0)
     monkeypatch.setattr("jaxcso.bilevel._unrolling._MIXED_BYTES", 0)
@@ -146,7 +157,7 @@ def test_argmin_has_forward_reverse_and_second_derivatives(float64):
 
 @pytest.mark.slow
 def test_a_game_with_a_player_at_a_bound(float64):
-    """Three firms choose outputs under a tax, x[0], and a capacity, x[1]. Their slopes differ, so it has no potential."""
+    """Three firms choose outputs under a tax, x[0], and a capacity, x[1]. The game has no potential."""
     costs, slopes = np.array([1.0, 3.0, 4.0]), np.array([[2.0, 0.3, 0.5], [1.0, 2.0, 0.2], [0.4, 1.2, 2.0]])
 
     def marginal_losses(x, outputs):

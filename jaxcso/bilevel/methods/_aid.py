@@ -108,8 +108,7 @@ def aid(
         at = check.minimum(inner, y, batch.solve, oracle.warm)
         found = check.hypergradient(at, lambda y: oracle.mean_outer(x, y, batch.outer), last_v, oracle.count)
         # A failed solve must not spoil the next one's start.
-        has_failed = jnp.stack(list(at.faults.values())).any()
-        y = optax.tree.where(has_failed, y, trees.cast_like(check.space.tree(at.end.y), y))
+        y = optax.tree.where(at.has_failed, y, trees.cast_like(check.space.tree(at.end.y), y))
         extras = check.multipliers(at)
         if solver == "cg" and "negative_curvature" in found.doubts:
             extras["negative_curvature"] = found.doubts["negative_curvature"]

@@ -66,7 +66,7 @@ def soba(
         Jv, Hv = g.products(v)  # our v is minus the paper's
         y = add_scaled(y, -a, g.grad_y) if optimizer is None else oracle.descend(x, y, g.grad_y, batch.inner)
         residual = relative_residual(Hv, f.grad_y)
-        doubts = blown_up(a, v, Hv, residual)
+        doubts = blown_up(a, v, Hv, residual, symmetric=problem.inner_root is None)
         v = add_scaled(v, -a, sub(Hv, f.grad_y))
         return Step(sub(f.grad_x, Jv), y, v, outer=f, linear_residual=residual, doubts=doubts)
 

@@ -41,7 +41,8 @@ class Newton(InnerSolver):
     met, and then solves the KKT conditions as a root. The start need not be feasible.
 
     It works on all the data, so ``sample_inner`` must be absent, constant, or from :func:`epochs`. It fails if it ends
-    on a saddle or a kink, or further from the solution than 1e-3 of y's size in float32 or 1e-6 in float64.
+    on a saddle, a kink or a multiple root, or further from the solution than 1e-3 of y's size in float32 or 1e-6 in
+    float64.
 
     Attributes:
         steps: The most steps to take. By default 200.

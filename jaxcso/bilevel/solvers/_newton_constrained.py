@@ -134,10 +134,10 @@ def _approach(landscape: Constrained, start: Vector, steps: int, settle: Settle)
     return jax.lax.while_loop(unfinished, one_round, first)
 
 
-def _scales(landscape: Constrained, y: Vector) -> _Scales:
+def _scales(landscape: Constrained, point: Vector) -> _Scales:
     """An entry without curvature, as in a linear programme, takes its unit from the constraints and its slope."""
     space, n = landscape.space, landscape.space.entries
-    here = Jacobian(landscape, landscape.in_w(y))
+    here = Jacobian(landscape, landscape.in_w(point))
     matrix, (gradient, values), y = here.dense(), jnp.split(here.gradient.parts[0], [n]), here.y.parts[0][:n]
     A, curvature, values = -matrix[n:, :n], jnp.abs(jnp.diag(matrix)[:n]), -values
     is_curved, is_inequality = curvature > space.smallest, space.is_inequality[n:]
@@ -172,10 +172,10 @@ def _with_weak_constraints_released(landscape: Constrained, end: Settled) -> tup
     z, root = end.z.parts[0], end.units.root.parts[0]
     blur = (_WEAK_UNITS * landscape.epsilon + 2 * end.correction) * end.size
     is_weak = space.is_inequality & (jnp.abs(z) * root <= blur)
-    z = Vector([jnp.where(is_weak, -jnp.abs(z), z)])
+    released = Vector([jnp.where(is_weak, -jnp.abs(z), z)])
     here = Jacobian(landscape, end.y)
     H = here.dense()
-    here.use(end.units, z)
+    here.use(end.units, released)
     inverse = here.factored(H).units.inverse
     assert inverse is not None
     # How far a released constraint's value answers to its own multiplier.
@@ -191,4 +191,4 @@ def _with_weak_constraints_released(landscape: Constrained, end: Settled) -> tup
     curvature = direction @ H[:n, :n] @ direction  # one over the eigenvalue, unless that is only rounding
     is_saddle = (curvature < -(landscape.epsilon**0.5)) & (curvature * values[0] > 0.5)
     masks = Vector([is_weak]), Vector([is_weak & is_redundant])
-    return end._replace(z=z, units=here.units, is_weak=masks[0], is_redundant=masks[1]), is_saddle
+    return end._replace(z=released, units=here.units, is_weak=masks[0], is_redundant=masks[1]), is_saddle

@@ -10,7 +10,7 @@ import optax
 from jaxcso._core import trees
 from jaxcso._tracing.traced import Traced
 from jaxcso.bilevel._jacobian import Jacobian, row_sizes
-from jaxcso.bilevel._landscape import Landscape, Units
+from jaxcso.bilevel._landscape import MOST_CG_STEPS, Landscape, Units
 from jaxcso.bilevel._vectors import Vector, generic
 from jaxcso.bilevel.solvers._settled import (
     DONE,
@@ -30,6 +30,7 @@ _STUCK = 1 / 64  # a step that is cut shorter calls for extragradient steps
 _GLIDING_STEPS = 16  # so many of them, times the number of such calls so far
 _MOST_GLIDES = 32
 _CREEPING = 12  # steps in a row that shrink by a steady ratio, as they do only towards a multiple root
+_ROUGH, _ROUGH_STEPS = 0.01, 512  # the accuracy and the most steps of GMRES, far from the root
 _SPREAD = 1024  # of the units of y
 _FAR = 1024  # a multiple of a correction that stands clear of its rounding
 
@@ -49,6 +50,7 @@ class _Residual(NamedTuple):
     """F, by two measures. The scaled one can hide an equation that is weakly tied to the others; the other cannot."""
 
     imbalance: Vector
+    left: Vector  # of it by a whole step, if F were linear
     rows: Vector
     terms: Vector  # the size of those of each equation
 
@@ -67,11 +69,8 @@ def settle_root(landscape: Landscape, start: Vector, steps: int, units: Vector |
         now, rows, root = loop
         rounds = None if units else jnp.where(now.taken, LATER_ROUNDS, FIRST_ROUNDS)
         if not landscape.space.is_small:
-            # Along a chain of equations, equilibration cannot recover units that are far apart. y's sizes can.
-            is_spread, sizes = root.max() > _SPREAD * root.min(), (abs(now.y) + abs(now.step)) * root
-            sizes /= trees.nonzero(sizes.max())
-            sizes = sizes.map(lambda size: jnp.where(is_spread & (size > landscape.tiny), size, 1))
-            root, rounds = root / sizes, jnp.where(is_spread, FIRST_ROUNDS, rounds)
+            is_spread = root.max() > _SPREAD * root.min()
+            root, rounds = optax.tree.where(is_spread, (_from_sizes(now.y, root), FIRST_ROUNDS), (root, rounds))
         here = Jacobian(landscape, now.y).equilibrated(rows, root, rounds)
         step, seen, residual = _correction(here, now, by_equation=units is None)
         gap, root = trees.largest(residual.imbalance / residual.terms), here.units.root
@@ -109,6 +108,13 @@ def settle_root(landscape: Landscape, start: Vector, steps: int, units: Vector |
     )[1]
 
 
+def _from_sizes(y: Vector, root: Vector) -> Vector:
+    """Along a chain of equations, equilibration cannot recover units that are far apart. The sizes of y can."""
+    sizes = abs(y * root) / trees.nonzero(trees.largest(y * root))
+    root /= sizes.map(lambda size: jnp.where(size > trees.epsilon(size) ** 2, size, 1))
+    return root / (root.max() ** 0.5 * root.min() ** 0.5)
+
+
 def _imbalance(landscape: Landscape, units: Units, y: Vector) -> Vector:
     return units.imbalance(landscape, landscape.inner.x, y, jax.grad(landscape.value)(y))
 
@@ -121,7 +127,10 @@ def _correction(here: Jacobian, now: _Progress, by_equation: bool) -> tuple[Vect
     own, hidden = (y * root).norm() + landscape.tiny, (imbalance / rows).norm()
     entry = (own + hidden) / landscape.space.size**0.5
     noise = noise_in(here, imbalance, now.step, epsilon**0.75 * entry, jnp.where(is_last, NOISE_SAMPLES, 0))
-    step, (is_capped, _) = here.invert(-(imbalance + noise), epsilon**0.25)
+    is_near = jnp.isfinite(now.least[0])
+    accuracy, steps = jnp.where(is_near, epsilon**0.25, _ROUGH), jnp.where(is_near, MOST_CG_STEPS, _ROUGH_STEPS)
+    step, (is_capped, _) = here.invert(-(imbalance + noise), accuracy, steps=steps)
+    left = imbalance + here.push(step)
 
     # Near y = 0 nothing tells how large the terms are that cancel in F. A correction is taken for their rounding if
     # it is that of numbers near 1, and F is linear far beyond it.
@@ -133,7 +142,7 @@ def _correction(here: Jacobian, now: _Progress, by_equation: bool) -> tuple[Vect
 
     size, floor = own + hidden, rows * (own + hidden) / landscape.space.size**0.5
     terms = row_sizes(lambda u: here.push(u * (abs(y) + abs(step))), y) + abs(imbalance) if by_equation else floor
-    residual = _Residual(imbalance, rows, terms + floor * epsilon)
+    residual = _Residual(imbalance, left, rows, terms + floor * epsilon)
     is_off = (abs(imbalance) - terms * default_accuracy(landscape) - floor * (ROUNDING_UNITS * epsilon)).max() > 0
     correction = (step * root).norm() / size
     at_rounding = (hidden <= ROUNDING_UNITS * epsilon * size) & ~is_off
@@ -155,11 +164,12 @@ def _search(here: Jacobian, step: Vector, residual: _Residual, is_far: jax.Array
     cannot fool.
     """
     units, before = here.units, residual.sizes(residual.imbalance)
+    promised = jnp.maximum(before - residual.sizes(residual.left), before / 16)
 
     def attempt(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         count, length = loop[0] + 1, loop[1] / jnp.where(loop[0] > 8, 16, 2)
         imbalance = _imbalance(here.landscape, units, here.y + step * length)
-        falls = residual.sizes(imbalance) < (1 - length / 2) * before
+        falls = residual.sizes(imbalance) < before - length / 2 * promised
         found = (is_far & falls[0]) | falls[1]
         if units.inverse is not None:
             again = trees.norm(units.inverse @ (imbalance / residual.rows).parts[0])
