@@ -28,7 +28,7 @@ class Settings(harness.Settings):
 def transitions(usage: np.ndarray) -> np.ndarray:
     """The state rises with the observed shares, and stops at the last."""
     shares, states = np.bincount(usage) / len(usage), np.arange(STATES)
-    return sum(share * np.eye(STATES)[np.minimum(states + rise, STATES - 1)] for rise, share in enumerate(shares))
+    return shares @ np.eye(STATES)[np.minimum(states[:, None] + np.arange(len(shares)), STATES - 1)]
 
 
 def choice_values(x: jax.Array, expected: jax.Array) -> jax.Array:
