@@ -22,7 +22,7 @@ PUBLISHED = {"replacement cost": "10.0750", "running cost": "2.2930", "-log L": 
 
 @dataclasses.dataclass(frozen=True)
 class Settings(harness.Settings):
-    seeds: int = harness.option(5, "starts", quick=1)
+    seeds: int = harness.option(3, "starts", quick=1)
 
 
 def transitions(usage: np.ndarray) -> np.ndarray:

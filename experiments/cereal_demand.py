@@ -37,7 +37,7 @@ PUBLISHED = {"objective": "4.5615", "price coefficient": "-62.730"} | dict(zip(N
 
 @dataclasses.dataclass(frozen=True)
 class Settings(harness.Settings):
-    seeds: int = harness.option(3, "starts", quick=1)
+    seeds: int = harness.option(2, "starts", quick=1)
 
 
 def within_products(values: jax.Array) -> jax.Array:

@@ -27,7 +27,7 @@ PUBLISHED = {
 @dataclasses.dataclass(frozen=True)
 class Settings(harness.Settings):
     methods: tuple[str, ...] = harness.option(("ml", "reml"), "maximum likelihood, or its restricted form")
-    seeds: int = harness.option(5, "starts", quick=1)
+    seeds: int = harness.option(2, "starts", quick=1)
 
 
 def negative_log_joint(spread: jax.Array, effects: jax.Array, latent: jax.Array, subject: Table) -> jax.Array:

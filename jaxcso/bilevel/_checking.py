@@ -194,9 +194,9 @@ class Checked:
         return (abs(v * of_v) + typical) / of_v
 
     def _ambiguities(self, here: Linearised, at: Minimum, v: Vector) -> Doubts:
-        end = at.end
         if here.landscape.is_symmetric:
             return {}
+        end = at.end
 
         def pull_back(cotangent: Cotangent) -> X:
             in_x = here.pull(cotangent.of_imbalance)[0]

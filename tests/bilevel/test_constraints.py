@@ -179,6 +179,7 @@ def test_random_programmes_are_right_and_those_without_a_derivative_say_why(floa
     assert_right(nearest_to((1, 2), first, ((0, 1), 1, 1), f=(0, 1)), [1, 0])  # the outer loss ignores the kink
     assert_right(nearest_to((2, 1), ((1, 0), 1, 1), second), [1, 0])  # x does not move y across it
     assert_right(nearest_to((1 + 1e-9, 0), first), [0, 0])
+    assert_right(nearest_to((3, 3), ((1, 0), np.inf, 0), ((0, 1), 1, 1)), [1, 1])
 
     assert nearest_to((3, 3), first, second, ((1, 1), 2, 1))[1] == ("dependent_constraints",)
     assert_right(nearest_to((3, 3), ((1, 0), 1, 1), second, ((1, 1), 2, 1)), [1, 0])

@@ -148,22 +148,21 @@ def _scales(landscape: Constrained, point: Vector) -> _Scales:
 
     unit = jax.lax.fori_loop(0, 8, balance, jnp.where(is_curved, jnp.sqrt(curvature), 1))
     slopes = jax.vmap(trees.norm)(A / unit)
-    distances = jnp.where((slopes > 0) & (values != 0), jnp.abs(values) / slopes, jnp.nan)
+    distances = jnp.where((slopes > 0) & (values != 0) & jnp.isfinite(values), jnp.abs(values) / slopes, jnp.nan)
     reach = trees.norm(y * unit) + jnp.nan_to_num(jnp.nanmedian(jnp.append(distances, jnp.nan)))
     # Where the gradient pulls y far beyond the constraints, it is they that set the scale.
     factor = jnp.sqrt(trees.norm(gradient / unit) / jnp.where(reach > 0, reach, jnp.inf))
     factor = jnp.where(is_curved.any(), jnp.maximum(factor, 1), trees.nonzero(factor))
     unit, slopes = unit * factor, slopes / factor
     size = trees.nonzero(trees.norm((y * unit, gradient / unit)))
-    of_constraints = trees.nonzero(jnp.where(slopes > 0, slopes, jnp.abs(values) / size))
+    of_constraints = trees.nonzero(jnp.where((slopes > 0) | jnp.isinf(values), slopes, jnp.abs(values) / size))
 
     # Least squares, in which a slack inequality is charged for its multiplier. That needs no guess of the active set.
     A, slack = A / unit / of_constraints[:, None], jnp.where(is_inequality, jnp.minimum(values, 0), 0) / of_constraints
     charges = jnp.minimum(jnp.abs(slack) / (_NEAR * size / n**0.5), 1e6) ** 2 + landscape.epsilon**0.5
     fit = jnp.linalg.solve(A @ A.T + jnp.diag(charges), -A @ (gradient / unit))
-    return _Scales(
-        unit, of_constraints, trees.norm(gradient / unit), jnp.where(is_inequality & (fit < 0), 0, fit) / of_constraints
-    )
+    multipliers = jnp.where(is_inequality & (fit < 0), 0, fit) / of_constraints
+    return _Scales(unit, of_constraints, trees.norm(gradient / unit), multipliers)
 
 
 def _with_weak_constraints_released(landscape: Constrained, end: Settled) -> tuple[Settled, jax.Array]:
