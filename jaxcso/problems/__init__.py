@@ -5,6 +5,7 @@ from jaxcso.problems._example_weights import example_weights
 from jaxcso.problems._grouped import grouped
 from jaxcso.problems._information_gain import information_gain
 from jaxcso.problems._instrumental_variables import instrumental_variables
+from jaxcso.problems._laplace import laplace
 from jaxcso.problems._maml import maml
 from jaxcso.problems._nested_cvar import nested_cvar
 from jaxcso.problems._sinkhorn_dro import sinkhorn_dro
@@ -15,6 +16,7 @@ __all__ = [
     "grouped",
     "information_gain",
     "instrumental_variables",
+    "laplace",
     "maml",
     "nested_cvar",
     "sinkhorn_dro",
