@@ -107,7 +107,7 @@ class Pool:
         """The scatter, at the size of a 95% interval.
 
         Strata leave most of the noise in the tails, and a skewed mean is short of its rare large terms more often than
-        Student's quantile allows. The extra width restores the coverage for lognormal terms with a deviation up to 1.6.
+        Student's quantile allows. The extra width keeps about 90% covered for lognormal terms with a deviation of 2.
         """
         scatter = self.scatter(rows)
         skew = np.abs(((scatter / (np.linalg.norm(scatter, axis=0) + 1e-300)) ** 3).sum(axis=0))

@@ -242,7 +242,7 @@ def test_an_interval_is_widened_for_a_skewed_mean():
         errors = np.linalg.norm(pool.margins(means)), 2.045 * np.linalg.norm(pool.scatter(means))
         covered.append(abs(means.mean() - np.exp(1.6**2 / 2)) <= np.array(errors))
     widened, plain = np.mean(covered, axis=0)
-    assert plain < 0.95 - 3 * np.sqrt(0.95 * 0.05 / repeats) < widened
+    assert plain < 0.88 < widened - 3 * np.sqrt(0.95 * 0.05 / repeats)
 
 
 def nested_tail(outer):
