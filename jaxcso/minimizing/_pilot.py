@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 
+import jax
 import numpy as np
 
 from jaxcso._core import trees
@@ -60,10 +61,23 @@ class Sample:
 
     def at(self, x: np.ndarray, *, plain: bool = False) -> Point:
         """The jackknife subtracts, and so may fall without end on a fixed sample. The `plain` mean P4 does not."""
-        groups = self.groups(x := self._coordinates.rounded(x))
-        if causes := tuple(dict.fromkeys(cause for group in groups for cause in group.doubts)):
-            return Point.failed(x, causes, len(groups))
-        rows = np.stack([group.terms[ESTIMATE] - plain * group.terms[CORRECTION] for group in groups])
+        x, lean = self._coordinates.rounded(x), self.sampler.launch_lean
+        if lean is None:
+            groups = self.groups(x)
+            causes = tuple(dict.fromkeys(cause for group in groups for cause in group.doubts))
+            rows = np.stack([group.terms[ESTIMATE] - plain * group.terms[CORRECTION] for group in groups])
+        else:
+            chunks = [
+                [
+                    lean(place, kept[number] if kept else self.sampler.draw(place), x, plain)
+                    for number, place in enumerate(part)
+                ]
+                for part, kept in zip(self.parts, self._kept, strict=True)
+            ]
+            rows = np.stack([np.mean(part, axis=0, dtype=float) for part in jax.device_get(chunks)])
+            causes = () if np.isfinite(rows).all() else ("not_finite",)
+        if causes:
+            return Point.failed(x, causes, len(rows))
         point = Point(x, rows[:, 0], rows[:, 1:])
         if plain and (self._lowest is None or point.value < self._lowest.value):
             self._lowest = point

@@ -40,6 +40,7 @@ from jaxcso.minimizing._coordinates import Coordinates
     IS_SINGLE,  # whether the point has one sample,
     IS_PAIR,  # or two or three
 ) = range(_TERMS := 9)
+_FEW_ENTRIES = 16
 
 
 class Place(NamedTuple):
@@ -63,6 +64,8 @@ class Sampler:
     cost: float  # the draws of a chunk
     draw: Callable[[Place], Tree]
     launch: Callable[[Place, Tree, np.ndarray], Any]  # starts on the draws at an x, and does not wait
+    # The same for one row, P4 if it is plain and else the estimate. In a large x that costs far less.
+    launch_lean: Callable[[Place, Tree, np.ndarray, bool], Any] | None = None
 
     def read(self, launched: Any) -> Chunk:
         terms, points, flags = jax.device_get(launched)
@@ -140,7 +143,11 @@ class Source:
             points * self.cost(block),
             draws,
             lambda place, drawn, x: terms((place, drawn, coordinates.as_floats(x), coordinates.skeleton)),
+            self._lean(example, label, points, block),
         )
+
+    def _lean(self, example: Tree, label: Hashable, points: int, block: int) -> Any:
+        return None
 
 
 class Nested(Source):
@@ -160,6 +167,28 @@ class Nested(Source):
 
     def cost(self, block: int) -> float:
         return 4 * block + 1
+
+    def _lean(self, example: Tree, label: Hashable, points: int, block: int) -> Any:
+        coordinates = self._coordinates
+        if coordinates.size <= _FEW_ENTRIES or not self._gradients:  # it would not repay its compiling
+            return None
+
+        def measure(place: Place, drawn: Tree, x: Tree, skeleton: Skeleton, plain: jax.Array) -> jax.Array:
+            def loss(oracle: CSOOracle, x: Tree, xi: Tree, etas: InnerDraws) -> Any:
+                terms = _terms(oracle, x, xi, etas)
+                return terms[ESTIMATE] - jnp.where(plain, terms[CORRECTION], 0), {}
+
+            batch, oracle = self._nested(place, points, block).batch(drawn), CSOOracle(self._problem, None, skeleton)
+            with hardware.full_precision():
+                gradient, info = oracle.mean_gradient(loss, x, batch)
+            return ravel_pytree((info.value, gradient))[0]
+
+        lean = self._programs.find(
+            ("minimize: lean", label), lambda given: mesh.with_automatic_axes(measure, *given), (*example, np.True_)
+        )
+        return lambda place, drawn, x, plain: lean(
+            (place, drawn, coordinates.as_floats(x), coordinates.skeleton, np.bool_(plain))
+        )
 
     def _one_value(self, key: jax.Array, coordinates: Coordinates) -> jax.Array:
         sampler = NestedSampler(self._problem, 1, 4)
