@@ -117,14 +117,16 @@ def key_to_draw_with(value: Any) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(start, third), fourth)
 
 
-def scalar(name: str, value: Any) -> jax.Array:
+def scalar(name: str, value: Any, reduction: str = "mean") -> jax.Array:
     """The result of a loss function."""
     if not (is_array(value) or isinstance(value, numbers.Real)):
         remedy = "To return (scalar, dict), set has_aux=True." if isinstance(value, tuple) else "Return one number."
         raise TypeError(f"{name} must return a scalar, but returned {describe(value)}. {remedy}")
     value = jnp.asarray(value)
     if value.shape != ():
-        raise ValueError(f"{name} must return a scalar, but returned shape {value.shape}. Reduce it with .mean().")
+        raise ValueError(
+            f"{name} must return a scalar, but returned shape {value.shape}. Reduce it with .{reduction}()."
+        )
     if not jnp.issubdtype(value.dtype, jnp.floating):
         raise TypeError(f"{name} must return a real float, but returned {value.dtype}. Return a differentiable loss.")
     return value
@@ -150,7 +152,7 @@ def stacked(name: str, tree: Tree) -> tuple[Tree, int]:
         shapes = [leaf.shape if is_array(leaf) else type(leaf).__name__ for leaf in leaves[:8]]
         raise ValueError(
             f"{name} must be arrays that share a non-empty leading axis, but got {shapes}. "
-            "Stack the entries, padding those of unequal size."
+            "Stack the entries. Pad those of unequal size, and add a mask that keeps the padding out of the loss."
         )
     # A stacked sparse array must describe one entry, since entries are cut from its bare leaves.
     sparse = getattr(sys.modules.get("jax.experimental.sparse"), "BCOO", ())

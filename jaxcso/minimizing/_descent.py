@@ -22,6 +22,7 @@ class Point(NamedTuple):
     doubts: tuple[str, ...] = ()
     state: Any = None  # of the estimator
     accuracy: float = 0.0  # of the gradient, relative to its terms, if the estimator measures it
+    extras: Any = None
 
     @classmethod
     def failed(cls, x: np.ndarray, doubts: tuple[str, ...], parts: int = 1) -> "Point":

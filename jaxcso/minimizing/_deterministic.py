@@ -47,7 +47,7 @@ def _minimise_small(walk: Walk, point: Point) -> str:
         if verdict is not None and idle and (idle > 1 or (moved <= verdict.floor).all()):
             search.error, search.value_error = (
                 verdict.error + moved,
-                walk.descent.resolution(point.value) + verdict.gain,
+                walk.rounding(point) + verdict.gain,
             )
             break
 
@@ -59,7 +59,7 @@ def _minimise_small(walk: Walk, point: Point) -> str:
             walk.move_to(point := best)
             verdict = None
             continue
-        search.error, search.value_error = verdict.error, walk.descent.resolution(point.value) + verdict.gain
+        search.error, search.value_error = verdict.error, walk.rounding(point) + verdict.gain
         if search.is_within_tolerance():
             return "tolerance"
         if ended == "budget":

@@ -42,7 +42,11 @@ class Objective:
             floats, skeleton, state, key, accuracy = arguments
             made = exact.make(accuracy).estimate(key, skeleton.fill(floats), state)
             gradient, state, info = checked_estimate(made, floats, skeleton, state)
-            return (info.value, gradient, info.samples, info.error, info.doubts), jax.tree.map(strongly_typed, state)
+            return (
+                (info.value, gradient, info.samples, info.error, info.doubts),
+                info.extras,
+                jax.tree.map(strongly_typed, state),
+            )
 
         floats, self._key = coordinates.as_floats(x0), key
         self._first_state = exact.programs.find("minimize: start", start, (floats, skeleton))((floats, skeleton))
@@ -64,10 +68,10 @@ class Objective:
         return self._coordinates.as_floats(x), self._coordinates.skeleton, state, self._key, typed
 
     def _at(self, x: np.ndarray, accuracy: float) -> Point:
-        reports, state = self._estimate(self._arguments(x, accuracy))
+        reports, extras, state = self._estimate(self._arguments(x, accuracy))
         value, gradient, samples, error, flags = jax.device_get(reports)
         gradient, self.cost = self._coordinates.flat(gradient), max(float(samples), 1.0)
         causes = doubts.raised(flags) or (() if np.isfinite(value) and np.isfinite(gradient).all() else ("not_finite",))
         if causes:
             return Point.failed(x, causes)
-        return Point(x, np.array([value], float), gradient[None], (), state, float(error or 0))
+        return Point(x, np.array([value], float), gradient[None], (), state, float(error or 0), extras)

@@ -48,6 +48,7 @@ class Minimum:
         value_error: A 95% bound on the error of ``value``. Where ``error`` is finite, it also covers the least value.
         y: The inner solution at ``params``, of a deterministic bilevel problem. For folds it has a row for each, and
             needs ``carry_state=True``. Otherwise ``None``.
+        extras: The ``info.extras`` of a deterministic problem at ``params``, such as its constraints' multipliers.
         samples: The draws made. A gradient that draws nothing counts as one.
         history: A dict of arrays with a row for each step: ``step``, ``samples``, ``value``, ``gradient_norm`` and,
             for up to 1,000 entries, the flattened ``x``.
@@ -62,11 +63,13 @@ class Minimum:
     value: float
     value_error: float
     y: Tree
+    extras: dict[str, Tree]
     samples: int
     history: dict[str, np.ndarray]
     doubts: dict[str, bool]
     last_params: Tree
     ended: str
+    _unit: str
     _measure_hessian: Callable[[], np.ndarray] | None
 
     def hessian(self) -> np.ndarray:
@@ -113,7 +116,7 @@ class Minimum:
         lines = [f"  {name:<{width}}  {text}" for name, text in rows.items()]
         return "\n".join(
             [
-                f"Minimum ({_ENDINGS.get(self.ended, self.ended)}{causes}): {steps:,} steps, {self.samples:,} draws",
+                f"Minimum ({_ENDINGS.get(self.ended, self.ended)}{causes}): {steps:,} steps, {self.samples:,} {self._unit}",
                 *lines,
             ]
         )

@@ -65,7 +65,9 @@ class Search:
     value: float = np.nan
     value_error: float = np.inf
     samples: float = 0
-    read_y: Callable[[], Tree] = lambda: None
+    is_sampled: bool = True
+    state: Any = None  # of a deterministic estimator
+    extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
     measure_hessian: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
@@ -129,11 +131,13 @@ class Search:
             error=error,
             value=np.nan if spoiled else float(self.value),
             value_error=float(self.value_error),
-            y=None if spoiled else self.read_y(),
+            y=None if spoiled else getattr(self.state, "y", None),
+            extras={} if spoiled else self.extras,
             samples=round(self.samples),
             history={name: np.array([row[name] for row in self._rows]) for name in names},
             doubts=dict.fromkeys(causes, True),
             last_params=coordinates.as_tree(x),
             ended=ended,
+            _unit="draws" if self.is_sampled else "evaluations",
             _measure_hessian=None if measure is None else functools.partial(measure, x),
         )

@@ -25,7 +25,7 @@ class Walk:
         self.objective = Objective(exact, self.coordinates, search.x, key)
         self.descent = Descent(self.at, self.coordinates, self.region)
         self._reserve = 0  # gradients that the steps must leave for measuring the error
-        search.measure_hessian = self._hessian
+        search.measure_hessian, search.is_sampled = self._hessian, False
 
     def start(self, name: str) -> Point:
         self.search.error = self.search.unknown() if self.is_small else None
@@ -68,10 +68,14 @@ class Walk:
 
     def move_to(self, point: Point) -> None:
         search = self.search
-        search.x, search.value, search.value_error = point.x, point.value, self.descent.resolution(point.value)
+        search.x, search.value, search.value_error = point.x, point.value, self.rounding(point)
         search.error = search.unknown() if self.is_small else None
-        search.read_y = lambda: getattr(point.state, "y", None)
+        search.state, search.extras = point.state, point.extras or {}
         search.record(point.gradient)
+
+    def rounding(self, point: Point) -> float:
+        """Of the value. Some of it is the same at every point nearby, and so escapes the measurement."""
+        return 2 * self.descent.resolution(point.value)
 
     def is_lower(self, point: Point | None, other: Point) -> bool:
         return point is not None and point.value < other.value - self.descent.resolution(other.value)
@@ -85,7 +89,7 @@ class Walk:
         self.objective.is_loose = False
         differences = exact_differences(self.inside, point, self.sizes(point.x), self.coordinates.epsilon)
         self.descent.noise = differences.value_noise
-        self.search.value_error = self.descent.resolution(point.value)
+        self.search.value_error = self.rounding(point)
         return differences
 
     def out_of_budget(self) -> str:

@@ -112,7 +112,7 @@ def information_gain(
         return sample_outcome(key, _held(design) if score_function else design, true_theta)
 
     def log_likelihood_under(design: Tree, xi: Experiment, theta: Tree) -> jax.Array:
-        return checks.scalar("log_likelihood", log_likelihood(design, theta, outcome_of(design, xi)))
+        return checks.scalar("log_likelihood", log_likelihood(design, theta, outcome_of(design, xi)), "sum")
 
     def weighted_log_likelihood(design: Tree, xi: Experiment, key: chex.PRNGKey) -> jax.Array:
         """log p(y | theta') + log p(theta') - log q(theta'), whose mean is p(y) for any fixed q."""
@@ -121,7 +121,7 @@ def information_gain(
         theta, log_density = _checked_proposal(proposal(key, fixed_design, true_theta, outcome), true_theta)
         if contrastive:
             _require_blind(lambda true_theta: proposal(key, fixed_design, true_theta, outcome), true_theta)
-        prior = checks.scalar("log_prior", log_prior(theta))
+        prior = checks.scalar("log_prior", log_prior(theta), "sum")
         # Outside the prior's support the weight is 0, and the likelihood may be NaN.
         theta = jax.tree.map(lambda drawn, true: jnp.where(prior == -jnp.inf, true, drawn), theta, true_theta)
         return log_likelihood_under(design, xi, theta) + prior - log_density
@@ -134,7 +134,11 @@ def information_gain(
         """The log-mean-exp of the m inner values and the generating theta's."""
         if log_proposal is not None and log_prior is not None:
             log_density = log_proposal(_held(design), xi[0], _held(outcome_of(design, xi)))
-            own = own + checks.scalar("log_prior", log_prior(xi[0])) - checks.scalar("log_proposal", log_density)
+            own = (
+                own
+                + checks.scalar("log_prior", log_prior(xi[0]), "sum")
+                - checks.scalar("log_proposal", log_density, "sum")
+            )
         log_mean, m = pooled
         return merge(problem, log_mean, own, 1 / (m.total + 1))
 

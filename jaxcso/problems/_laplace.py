@@ -57,7 +57,7 @@ def laplace(negative_log_joint: Callable[[Tree, Tree], Any], latent_init: Callab
     checks.function("latent_init", latent_init, "x")
 
     def inner_loss(x: Tree, latent: Tree, batch: None) -> jax.Array:
-        return checks.scalar("negative_log_joint", negative_log_joint(x, latent))
+        return checks.scalar("negative_log_joint", negative_log_joint(x, latent), "sum")
 
     def outer_loss(x: Tree, latent: Tree, batch: None) -> jax.Array:
         floats, skeleton = split(latent)

@@ -180,13 +180,13 @@ def test_the_hessian_is_that_of_the_flattened_x(float64):
 
     def estimate(key, x, state):
         value, (a, b) = jax.value_and_grad(lambda a, b: rosenbrock(jnp.append(a, b)), (0, 1))(x["a"], x["b"])
-        return {"a": a, "b": b, "count": 0}, state, jaxcso.Info(value, 1)
+        return {"a": a, "b": b, "count": 0}, state, jaxcso.Info(value, 1, extras={"b": x["b"]})
 
     result = jaxcso.minimize(
         jaxcso.Estimator(lambda x: (), estimate), start, bounds=(None, {"a": 9, "b": 1, "count": None})
     )
     np.testing.assert_allclose(result.hessian(), exact, rtol=1e-5, atol=1e-4)
-    assert result.params["count"] == 3
+    assert (result.params["count"], result.extras) == (3, {"b": result.params["b"]})
     with pytest.raises(jaxcso.Failed, match="kink"):
         jaxcso.minimize(plain(CASES["kink"][0]), 2.0).hessian()
 

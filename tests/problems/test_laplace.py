@@ -66,3 +66,9 @@ def test_a_mode_without_positive_curvature_fails_with_that_cause(float64):
     assert at([[0.1, 0.3], [0.3, 0.9]], start=(1, 2))[1] == ("not_positive_definite",)  # only a sum is determined
     assert at([[1, 0], [0, 0]], quartic=1, start=(1, 2))[1] == ("not_positive_definite",)  # the curvature vanishes
     assert at([[1, 0], [0, -1]], start=(1, 2))[1] == ("no_minimum",)
+
+
+def test_a_joint_density_that_is_not_summed_is_told_to_sum():
+    problem = jaxcso.problems.laplace(lambda x, latent: (jnp.arange(3.0) - latent) ** 2, lambda x: 0.0)
+    with pytest.raises(ValueError, match=r"negative_log_joint must return a scalar.*\.sum\(\)"):
+        problem.inner_loss(0.0, 0.0, None)
