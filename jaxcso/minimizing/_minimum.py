@@ -114,12 +114,8 @@ class Minimum:
         causes = "".join(f", {name}" for name, flag in self.doubts.items() if flag)
         width, steps = max(map(len, rows)), len(self.history["step"][1:])
         lines = [f"  {name:<{width}}  {text}" for name, text in rows.items()]
-        return "\n".join(
-            [
-                f"Minimum ({_ENDINGS.get(self.ended, self.ended)}{causes}): {steps:,} steps, {self.samples:,} {self._unit}",
-                *lines,
-            ]
-        )
+        title = f"Minimum ({_ENDINGS.get(self.ended, self.ended)}{causes}): {steps:,} steps"
+        return "\n".join([f"{title}, {self.samples:,} {self._unit}", *lines])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_measure_hessian": None}
