@@ -276,7 +276,8 @@ class Checked:
         # curvature which the dtype can hardly tell from none.
         coarseness = 1 if units.ladder is None else 1 / (units.ladder.steps * units.root * units.of_imbalance).min()
         hidden = jnp.maximum(coarseness, 2) + 16 * landscape.epsilon * _share(kept.v * of_v, kept.b) ** 2
-        margin = 2 if self.space.is_small else 3  # for the luck of fewer samples of rounding
+        # For the luck of fewer samples of rounding. A prox has rounding of its own.
+        margin = 2 if self.space.is_small else 3 if units.ladder is None else 6
         error = margin * (linear_error + inner_error) + hidden * landscape.epsilon
         is_off = error > self.goal
         noise = 32 * landscape.product_error * (kept.b.norm() + (kept.v * of_v).norm())
