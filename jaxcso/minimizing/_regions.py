@@ -34,6 +34,10 @@ class Box:
         """Those of a projected gradient step whose fixed points are the solutions."""
         return wanted
 
+    def may_resist(self, x: np.ndarray) -> np.ndarray:
+        """The entries that the projection of this point may change."""
+        return self.nearest(x) != x
+
     def for_differences(self) -> "Box":
         """One in which every entry can move."""
         is_fixed = self.low == self.high
@@ -78,6 +82,9 @@ class ConvexSet:
 
     def step_sizes(self, wanted: np.ndarray) -> np.ndarray:
         return np.full(wanted.shape, np.median(wanted))
+
+    def may_resist(self, x: np.ndarray) -> np.ndarray:
+        return np.ones(x.shape, bool)
 
     def for_differences(self) -> Box:
         return Box(np.array(-np.inf), np.array(np.inf))

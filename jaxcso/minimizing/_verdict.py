@@ -36,13 +36,15 @@ def judge(
     Inside the region that is g itself, and it asks for no point outside.
     """
     rates = region.step_sizes(np.minimum(1 / metric.diagonal, sizes / (8 * np.abs(point.gradient) + 1e-100)))
+    aim, epsilon = point.x - rates * point.gradient, coordinates.epsilon
+    feels_walls = region.may_resist(aim)  # or a plateau between two bounds would pass for a valley
 
     def normal_map(z: np.ndarray) -> Point:
         x = coordinates.rounded(inside := region.nearest(z))
         at = point if np.array_equal(x, point.x) else objective(x)
-        return at._replace(x=x + (z - inside), gradients=at.gradients + (z - inside) / rates)
+        beyond = (z - inside) * feels_walls
+        return at._replace(x=x + beyond, gradients=at.gradients + beyond / rates)
 
-    aim, epsilon = point.x - rates * point.gradient, coordinates.epsilon
     centre = normal_map(point.x + (aim - region.nearest(aim)))
     differences = exact_differences(normal_map, centre, sizes, epsilon)
     is_held = region.held(point.x, point.gradient, _MARGIN * np.linalg.norm(differences.noise, axis=0))

@@ -163,6 +163,11 @@ def test_a_failure_names_its_cause(function, start, options, cause, words):
     assert np.isfinite(failure.value.result.params).all()
 
 
+def test_a_plateau_between_bounds_is_no_valley():
+    result = jaxcso.minimize(plain(lambda x: 1 + 0 * x), 4.0, bounds=(2, 9))
+    assert (result.error, result.value_error < 1e-5) == (np.inf, True)
+
+
 def test_a_tolerance_and_a_budget_stop_early():
     estimator, start = plain(lambda x: jnp.sum((x - SIX) ** 4) + bowl(x)), np.zeros(6)
     whole, loose = (jaxcso.minimize(estimator, start, tolerance=tolerance) for tolerance in (None, 0.5))
