@@ -162,6 +162,8 @@ class Checked:
         effect = jnp.maximum(_share(moved.b - kept.b, kept.b), change(moved.before))
         understatement = jnp.where(end.at_rounding, jnp.maximum(effect / (cause + here.landscape.epsilon), 1), 1)
         changes = jax.vmap(change)(rounds.result)
+        # At a perfect fit those terms cancel exactly, and all that moves is their rounding.
+        changes = jnp.where(end.at_rounding & (kept.b.norm() == 0), changes.at[-1].set(0), changes)
         faults = self._ambiguities(here, at, kept.v)
         if self.inner.losses.problem._needs_curvature:
             faults["not_positive_definite"] = ~(jnp.abs(moved.result[1] - value) <= _FLAT_MODE + self.goal * abs(value))

@@ -78,7 +78,8 @@ def _minimise_small(walk: Walk, point: Point) -> str:
 def _check_unblocked(walk: Walk, point: Point) -> None:
     """A failure ahead does no harm where the slope has faded, as it has when a penalty is too small to matter."""
     pull = np.abs(point.gradient * walk.sizes(point.x)) @ ~walk.region.held(point.x, point.gradient)
-    if walk.descent.blocked_by and pull > 1e4 * walk.descent.resolution(point.value):
+    faded = max(1e4 * walk.descent.resolution(point.value), 1e-4 * (walk.first.value - point.value))
+    if walk.descent.blocked_by and pull > faded:
         fail(*walk.descent.blocked_by, first="The objective still falls towards points at which it fails.")
 
 

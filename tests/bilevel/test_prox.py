@@ -278,3 +278,17 @@ def test_a_linear_tolerance_is_relative_to_the_free_directions(float64):
     np.testing.assert_allclose(gradient, inverse * (gains - gains @ inverse / inverse.sum()), rtol=1e-3)
     with pytest.raises(ValueError, match="outer_loss is None"):
         jaxcso.aid(problem, TIGHT, steps=3)
+
+
+@pytest.mark.slow
+def test_a_perfect_fit_is_no_failure():
+    """The outer gradient is exactly zero at y, and only rounding at y's correction."""
+    problem = jaxcso.BilevelProblem(
+        lambda x, y, batch: jnp.sum((y - jnp.array([3.0, 0.4, -0.2])) ** 2) / 2,
+        lambda x, y, batch: jnp.sum((y - jnp.array([2.5, 0.0, 0.0])) ** 2),
+        lambda x: jnp.zeros(3),
+        inner_prox=lambda x, y, step: jaxcso.prox.l1(y, step * x),
+    )
+    gradient, _, info = estimate(jaxcso.aid(problem), 0.5)
+    assert not any(info.doubts.values())
+    assert abs(gradient) < 1e-6
