@@ -21,7 +21,8 @@ SIMPLEX, BALL = optax.projections.projection_simplex, optax.projections.projecti
 
 
 def bowl(x, condition=100):
-    return 1 + jnp.sum(np.geomspace(1, condition, 6) * (TURN @ (x - SIX)) ** 2)
+    # Copies, since jax keeps a NumPy array's float32 form for as long as any trace holds it, also under x64.
+    return 1 + jnp.sum(np.geomspace(1, condition, 6) * (TURN.copy() @ (x - SIX.copy())) ** 2)
 
 
 def rosenbrock(x):
@@ -44,7 +45,7 @@ CASES = {
     "near": (lambda x: jnp.cosh(1e6 * x - 3), 0.0, 3e-6, 1e-11, {}),
     "quartic": (lambda x: (x - 3) ** 4, 0.0, 3.0, 0.05, {}),
     "ill-conditioned": (lambda x: bowl(x, 1e7), np.zeros(6), SIX, 1e-3, {}),
-    "units": (lambda x: bowl(x / UNITS), np.zeros(6), SIX * UNITS, 1e-4 * UNITS, {}),
+    "units": (lambda x: bowl(x / UNITS.copy()), np.zeros(6), SIX * UNITS, 1e-4 * UNITS, {}),
     "rosenbrock": (rosenbrock, np.full(6, -0.5), 1.0, 1e-4, {}),
     "kink": (lambda x: jnp.abs(x - 0.3) + 0.1 * x**2 + 0.5 * x, 2.0, 0.3, 1e-3, {}),
     "ridge": (
