@@ -136,7 +136,7 @@ class Pool:
         factor = self.bias_per_refinement(self.column(CORRECTION), self.column(REFINEMENT))
         if self.has_only_singles:
             return np.inf, np.inf
-        stored = abs(self.mean(self.stored_biases()[:, 0]))
+        stored = abs(float(self.mean(self.stored_biases()[:, 0])))
         lasting = stored * self.is_seen(self.stored_biases()[:, :1])
         return abs(factor * self.mean(self.column(REFINEMENT)).item()) + stored, lasting
 
