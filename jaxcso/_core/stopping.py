@@ -1,6 +1,10 @@
-"""Hands the work so far to the exception that stops it."""
+"""Stopping early: a callback's request, and the exception that carries the work so far."""
 
 from typing import Any
+
+import numpy as np
+
+from jaxcso._core.partition import is_array
 
 
 class Interrupted(KeyboardInterrupt):
@@ -25,3 +29,8 @@ def with_result(error: BaseException, result: Any, done: str, use: str) -> BaseE
     setattr(error, name, result)
     error.add_note(f"The run stopped after {done}. {where}")
     return error
+
+
+def means_stop(answer: Any) -> bool:
+    """Only a boolean counts: `lambda row, result: file.write(...)` returns a number, and means nothing by it."""
+    return answer is True or (is_array(answer) and answer.dtype == np.bool_ and answer.size == 1 and bool(answer))

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxcso._core import doubts
-from jaxcso._core.partition import Tree, is_array
+from jaxcso._core.partition import Tree
+from jaxcso._core.stopping import means_stop
 from jaxcso.minimizing._coordinates import Coordinates
 from jaxcso.minimizing._minimum import Minimum
 from jaxcso.minimizing._regions import Region
@@ -112,10 +113,8 @@ class Search:
         self._rows.append(row | ({"x": self.x} if self.x.size <= _MOST_RECORDED_ENTRIES else {}))
         if self.bar is not None:
             self.bar.set_postfix(value=f"{self.value:.6g}", refresh=False)
-        if self.callback is not None:
-            answer = self.callback(self._rows[-1], self.result("running"))
-            if answer is True or (is_array(answer) and answer.dtype == np.bool_ and answer.size == 1 and answer):
-                raise Stop("callback")
+        if self.callback is not None and means_stop(self.callback(self._rows[-1], self.result("running"))):
+            raise Stop("callback")
 
     def spend(self, samples: float) -> None:
         self.samples += samples

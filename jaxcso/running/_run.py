@@ -18,8 +18,9 @@ from jax.sharding import Mesh
 
 from jaxcso._backend import processes
 from jaxcso._core import checks, doubts
-from jaxcso._core.partition import Tree, is_array, split_parameters
+from jaxcso._core.partition import Tree, split_parameters
 from jaxcso._core.protocol import Estimator, example_estimator
+from jaxcso._core.stopping import means_stop
 from jaxcso.running import _arguments, _signals
 from jaxcso.running._compiling import Compiler, using_mesh
 from jaxcso.running._data import Reader
@@ -239,9 +240,7 @@ def _make_steps(
 
 def _asks_to_stop(callback: Callback, result: Result) -> bool:
     row = jax.tree.map(lambda column: column[-1].item() if column.ndim == 1 else column[-1].copy(), result.history)
-    answer = callback(row, result)
-    # Only a boolean counts: `lambda row, result: file.write(...)` returns a number, and means nothing by it.
-    return answer is True or (is_array(answer) and answer.dtype == np.bool_ and answer.size == 1 and bool(answer))
+    return means_stop(callback(row, result))
 
 
 def _progress_bar(wanted: bool, job: Job) -> contextlib.AbstractContextManager[Any]:
