@@ -14,7 +14,7 @@ import scipy.optimize
 
 import jaxcso
 
-MU = np.linspace(0.1, 0.3, 5)
+MU, STRENGTHS = np.linspace(0.1, 0.3, 5), np.linspace(0.6, 1.4, 5)
 CURVATURE, TARGET = np.array([1.0, 2.0, 4.0]), np.array([1.0, -0.5, 0.25])
 
 
@@ -59,17 +59,17 @@ def utility() -> Known:
 
 
 def instruments() -> Known:
-    strengths, truth = np.linspace(0.6, 1.4, 5), np.linspace(-1, 1, 5)
+    truth = np.linspace(-1, 1, 5)
 
     def sample_observation(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         instrument, confounder = jax.random.normal(key, (2, 5))
-        return instrument, (strengths * instrument + confounder) @ truth + confounder[0]
+        return instrument, (STRENGTHS * instrument + confounder) @ truth + confounder[0]
 
     problem = jaxcso.problems.instrumental_variables(
-        jnp.dot, sample_observation, lambda key, instrument: strengths * instrument + normal(key)
+        jnp.dot, sample_observation, lambda key, instrument: STRENGTHS * instrument + normal(key)
     )
     least = np.sum((truth + np.eye(5)[0]) ** 2)
-    return Known(nested(problem), np.zeros(5), truth, lambda x: np.sum((strengths * (x - truth)) ** 2) + least)
+    return Known(nested(problem), np.zeros(5), truth, lambda x: np.sum((STRENGTHS * (x - truth)) ** 2) + least)
 
 
 def log_mean_exp() -> Known:

@@ -17,7 +17,8 @@ import optax
 from matplotlib.figure import Figure
 
 import jaxcso
-from experiments import harness
+from experiments import exact_problems, harness
+from experiments.exact_problems import STRENGTHS, normal
 
 METHODS = ("bsgd", "jackknife", "mlmc")
 GRID = (
@@ -38,47 +39,26 @@ class Task:
     gap: Callable[[Any], Any]
 
 
-def normal(key: jax.Array) -> jax.Array:
-    return jax.random.normal(key, (5,))
+def with_gap(known: exact_problems.Known, gap: Callable[[Any, Any], Any]) -> Task:
+    """`gap(x, answer)` is in a form that loses no digits near the answer."""
+    return Task(known.build(lambda x: x), jnp.zeros(5), lambda x: gap(x, known.answer))
 
 
 def utility() -> Task:
     """Exponential utility, which is smooth: F = exp(|x|^2/2 - mu'x)."""
-    mu = np.linspace(0.1, 0.3, 5)
-    problem = jaxcso.CSOProblem(
-        sample_outer=normal,
-        sample_inner=lambda key, xi: 2 * normal(key),
-        inner=lambda x, xi, eta: -x @ (mu + xi + eta),
-        outer=lambda x, xi, loss: jnp.exp(loss),
+    return with_gap(
+        exact_problems.utility(), lambda x, mu: np.exp(-mu @ mu / 2) * jnp.expm1(jnp.sum((x - mu) ** 2) / 2)
     )
-    return Task(problem, jnp.zeros(5), lambda x: np.exp(-mu @ mu / 2) * jnp.expm1(jnp.sum((x - mu) ** 2) / 2))
 
 
 def instruments() -> Task:
     """Linear regression with instruments of unequal strength, which is quadratic: F - F* = |G (x - x*)|^2."""
-    strengths, truth = np.linspace(0.6, 1.4, 5), np.linspace(-1, 1, 5)
-
-    def sample_observation(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        instrument, confounder = jax.random.normal(key, (2, 5))
-        return instrument, (strengths * instrument + confounder) @ truth + confounder[0]
-
-    problem = jaxcso.problems.instrumental_variables(
-        jnp.dot, sample_observation, lambda key, instrument: strengths * instrument + normal(key)
-    )
-    return Task(problem, jnp.zeros(5), lambda x: jnp.sum((strengths * (x - truth)) ** 2))
+    return with_gap(exact_problems.instruments(), lambda x, truth: jnp.sum((STRENGTHS * (x - truth)) ** 2))
 
 
 def log_mean_exp() -> Task:
     """E log E exp(x'eta) - c'x, with lognormal terms inside: F = |x|^2/2 - c'x."""
-    target = np.linspace(0.2, 0.6, 5)
-    problem = jaxcso.CSOProblem(
-        sample_outer=normal,
-        sample_inner=lambda key, xi: xi + normal(key),
-        inner=lambda x, xi, eta: x @ eta,
-        outer=lambda x, xi, log_mean: log_mean - target @ x,
-        pool="logmeanexp",
-    )
-    return Task(problem, jnp.zeros(5), lambda x: jnp.sum((x - target) ** 2) / 2)
+    return with_gap(exact_problems.log_mean_exp(), lambda x, target: jnp.sum((x - target) ** 2) / 2)
 
 
 def cvar() -> Task:
