@@ -170,6 +170,11 @@ def call_in_lane(function: Callable[[], Tree], differentiated: Tree) -> Tree:
     return traced(None, [copies.get(index, value) for index, value in enumerate(traced.constants)])
 
 
+def map_lanes(function: Callable[[Tree], Tree], stacked: Tree, differentiated: Tree) -> Tree:
+    """`vmap` of a user's function, where the result will be differentiated."""
+    return jax.vmap(lambda item: call_in_lane(lambda: function(item), differentiated))(stacked)
+
+
 def batched_like(inputs: Tree, outputs: Tree) -> Tree:
     """The outputs, each of which any `vmap` now batches if it batches an input. XLA removes these operations."""
     empties = [leaf[None][:0] for leaf in jax.tree.leaves(inputs) if is_traced(leaf)]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcso._backend import mesh, sharding
+from jaxcso._backend.programs import Programs
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Skeleton, Tree, split_parameters
 from jaxcso._core.protocol import Estimate, Estimator, MeanSamples, plain_settings
@@ -49,9 +50,13 @@ def build_estimator(
         floats, skeleton = split_parameters(x, "x")
         return sharding.sharded_like(mesh.with_automatic_axes(init, floats, skeleton, like=floats), floats)
 
+    def estimate(key: jax.Array, x: Tree, state: Any) -> Estimate:
+        return apply_to_tree(draw_from_key(key), x, state)
+
+    programs = Programs()
     return Estimator(
         init_from_tree,
-        lambda key, x, state: apply_to_tree(draw_from_key(key), x, state),
+        lambda key, x, state: programs.call("estimate", estimate, checks.key(key), x, state),
         draw=draw_from_key,
         apply=apply_to_tree,
         stateful=stateful,

@@ -10,8 +10,9 @@ from jax.sharding import Mesh
 
 from jaxcso._backend import mesh, sharding
 from jaxcso._core import hardware
-from jaxcso._core.partition import Tree, is_traced
+from jaxcso._core.partition import Skeleton, Tree, is_traced, split
 from jaxcso._tracing.program import Program
+from jaxcso._tracing.traced import is_eager
 
 _MOST_PROGRAMS = 16  # of one owner: a sweep makes an optimizer for each run, and executables exhaust a process
 
@@ -44,6 +45,18 @@ class Programs(dict[Hashable, Program]):
         for oldest in list(self)[:-_MOST_PROGRAMS]:
             self.pop(oldest, None)
         return program
+
+    def call(self, label: Hashable, function: Callable[..., Tree], *arguments: Tree) -> Tree:
+        """function(*arguments), compiled unless it is part of a larger program. The trees may have any leaves."""
+        if not is_eager():
+            return function(*arguments)
+
+        def on_arrays(given: tuple[Tree, Skeleton]) -> tuple[Tree, Skeleton]:
+            return split(function(*given[1].fill(given[0])))
+
+        given = split(arguments)
+        floats, skeleton = self.find(label, on_arrays, given)(given)
+        return skeleton.fill(floats)
 
 
 def programs_of(owner: Any) -> Programs:

@@ -35,6 +35,10 @@ MESSAGES: dict[str, str] = {
     ),
     "weights": "weights gave a negative or non-finite weight, or none above zero. Return finite ones, zero or more.",
     "data_ended": "data ended before steps. Repeat the data, as Grain's .repeat() does, or lower steps.",
+    "row_outside": (
+        "A row number is outside the table. Number the data set's rows from 0, and pass their count as table_size; or "
+        "keep sample_indices below the length of outer_points."
+    ),
     "inner_capped": (
         "The inner solve reached its cap on steps before its tolerance. Raise the solver's steps, loosen its "
         "tolerance, or solve with jaxcso.Newton(), which needs neither."
@@ -64,7 +68,7 @@ MESSAGES: dict[str, str] = {
     ),
     "negative_curvature": (
         "The inner Hessian has negative curvature at y, which is a saddle and not a minimum. Start y elsewhere, or "
-        "raise damping."
+        'raise damping; damping="auto" finds enough.'
     ),
     "no_minimum": (
         "Newton's method did not reach a minimum of inner_loss. If there is none, as for separable classes, add a "

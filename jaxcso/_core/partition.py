@@ -51,6 +51,21 @@ class Static:
         return repr(self.value)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Bytes:
+    """The slot of a counter, a flag or a key that changes along with the floats, and so travels as a float a byte."""
+
+    dtype: Any
+
+    def encode(self, leaf: Any) -> Any:
+        words = jax.random.key_data(leaf) if is_key(self) else leaf.astype(self.dtype)
+        return words[..., None].view(np.uint8).astype(float)
+
+    def decode(self, floats: Any) -> Any:
+        words = floats.round().astype(np.uint8).view(np.uint32 if is_key(self) else self.dtype)[..., 0]
+        return jax.random.wrap_key_data(words, dtype=self.dtype) if is_key(self) else words
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
@@ -58,7 +73,7 @@ class Skeleton:
 
     arrays: list[Any]
     structure: Any = dataclasses.field(metadata={"static": True})
-    slots: tuple[str | Static, ...] = dataclasses.field(metadata={"static": True})
+    slots: tuple[str | Static | _Bytes, ...] = dataclasses.field(metadata={"static": True})
 
     def fill(self, floats: Tree) -> Tree:
         """The whole tree, with these floats in their places."""
@@ -70,16 +85,20 @@ class Skeleton:
 
     def select(self, tree: Tree) -> Tree:
         """The entries of a like-shaped tree, such as a gradient, that stand where the floats do."""
-        entries = self.structure.flatten_up_to(tree)
         return self.structure.unflatten(
-            entry if slot == _FLOAT else None for entry, slot in zip(entries, self.slots, strict=True)
+            slot.encode(entry) if isinstance(slot, _Bytes) else entry if slot == _FLOAT else None
+            for entry, slot in zip(self.structure.flatten_up_to(tree), self.slots, strict=True)
         )
 
     def _build(self, floats: Tree, on_array: Callable[[Any], Any], on_static: Callable[[Any], Any]) -> Tree:
         sources = {_FLOAT: iter(jax.tree.leaves(floats)), _ARRAY: map(on_array, self.arrays)}
-        return self.structure.unflatten(
-            on_static(slot.value) if isinstance(slot, Static) else next(sources[slot]) for slot in self.slots
-        )
+
+        def leaf(slot: str | Static | _Bytes) -> Any:
+            if isinstance(slot, _Bytes):
+                return slot.decode(next(sources[_FLOAT]))
+            return on_static(slot.value) if isinstance(slot, Static) else next(sources[slot])
+
+        return self.structure.unflatten(map(leaf, self.slots))
 
 
 def split(tree: Tree) -> tuple[Tree, Skeleton]:
@@ -99,6 +118,14 @@ def split(tree: Tree) -> tuple[Tree, Skeleton]:
         if is_array(leaf):
             arrays.append(leaf)
     return jax.tree.unflatten(structure, floats), Skeleton(arrays, structure, tuple(slots))
+
+
+def paired(skeleton: Skeleton, state: Tree) -> Skeleton:
+    """The skeleton of (tree, state), in which every array of the state counts among the floats."""
+    leaves, structure = jax.tree.flatten(state)
+    slots = (_FLOAT if is_float(leaf) else _Bytes(leaf.dtype) if is_array(leaf) else Static(leaf) for leaf in leaves)
+    pair = jax.tree_util.treedef_tuple([skeleton.structure, structure])
+    return Skeleton(skeleton.arrays, pair, (*skeleton.slots, *slots))
 
 
 def split_parameters(tree: Tree, name: str) -> tuple[Tree, Skeleton]:

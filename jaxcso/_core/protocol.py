@@ -77,7 +77,9 @@ class Estimator:
 
     Attributes:
         init: ``init(x) -> state``. A state's structure, shapes and dtypes never change.
-        estimate: ``estimate(key, x, state) -> (gradient, state, info)``.
+        estimate: ``estimate(key, x, state) -> (gradient, state, info)``. Call that of a built-in method as it is: it
+            compiles itself, once, with the arrays that the problem closes over as arguments. ``jax.jit`` would compile
+            them in, which for a pretrained model takes several times the memory.
         draw: ``draw(key) -> draws``, the part of ``estimate`` that needs only the key. :func:`run` calls it for many
             steps at once.
         apply: ``apply(draws, x, state)``, the rest of ``estimate``. Give both or neither. :func:`run`

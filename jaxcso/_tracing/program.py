@@ -12,6 +12,7 @@ from jaxcso._core.partition import Tree, is_key, is_traced
 from jaxcso._core.trees import size_in_bytes
 from jaxcso._tracing.callbacks import Callbacks
 from jaxcso._tracing.cpu_rewrites import speed_up
+from jaxcso._tracing.hoisting import hoisted
 from jaxcso._tracing.traced import Traced
 
 _LARGEST_EMBEDDED_BYTES = 1024  # XLA folds small constants to good effect, and takes very long over large ones
@@ -23,21 +24,24 @@ class Program:
     def __init__(self, function: Callable[[Tree], Tree], example: Tree, mesh: Mesh | None) -> None:
         traced = Traced(function, example)
         self._callbacks = Callbacks()
-        closed = speed_up(traced.closed)
+        closed, lifted = hoisted(traced.closed)
+        closed = speed_up(closed)
         self.calls_host = traced.calls_host()
         jaxpr = (self._callbacks.take_from(closed) if self.calls_host else closed).jaxpr
         # As with `jit`, a later write to a NumPy array is not seen. Uncopied, it might be, and in mid-run.
-        constants = [copy.deepcopy(value) if isinstance(value, np.ndarray) else value for value in traced.constants]
+        constants, lifted = (list(map(_unshared, values)) for values in (traced.constants, lifted))
         passed = [is_traced(value) or size_in_bytes(value) > _LARGEST_EMBEDDED_BYTES for value in constants]
         embedded = [None if large else value for value, large in zip(constants, passed, strict=True)]
         structure = jax.tree.structure(traced.shapes)
         self.shapes = traced.shapes
         self.data = [on_device(value, mesh) for value, large in zip(constants, passed, strict=True) if large]
+        self.data += [on_device(value, mesh) for value in lifted]
 
         def replay(data: list[jax.Array], argument: Tree) -> Tree:
             values = iter(data)
             constants = [next(values) if value is None else value for value in embedded]
-            return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(argument)))
+            results = jax.core.eval_jaxpr(jaxpr, constants, *values, *jax.tree.leaves(argument))
+            return jax.tree.unflatten(structure, results)
 
         self.jitted = jax.jit(replay)
         self.jitted_to_consume = jax.jit(
@@ -53,6 +57,10 @@ class Program:
     def consuming(self, argument: tuple[Tree, ...]) -> Tree:
         """The same call, which may reuse the memory of the argument's first entry, and so leaves that invalid."""
         return self(argument) if is_traced((self.data, argument)) else self.jitted_to_consume(self.data, *argument)
+
+
+def _unshared(value: Any) -> Any:
+    return copy.deepcopy(value) if isinstance(value, np.ndarray) else value
 
 
 def compiled_bytes(function: Callable[[Tree], Tree], argument: Tree) -> int:

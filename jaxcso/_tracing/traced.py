@@ -166,3 +166,10 @@ def evaluate_with_ones(function: Callable[[Tree], Tree], like: Tree) -> Tree:
     constants = [ones(constant) if is_traced(constant) else constant for constant in traced.constants]
     with jax.core.eval_context(), jax.transfer_guard("allow"):
         return jax.device_get(jax.jit(traced)(argument, constants))
+
+
+def is_eager() -> bool:
+    """Whether a call made now is outside `jit`, `vmap`, `grad` and the like, and may be compiled."""
+    now = core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return now == core.get_opaque_trace_state() and not jax.config.values["jax_disable_jit"]

@@ -83,7 +83,7 @@ def argmin(
         step_size: For ``"fixed_point"``.
         tolerance: Of the linear solves.
         preconditioner: For the linear solves.
-        damping: :math:`\lambda`.
+        damping: :math:`\lambda`, a number.
         product_batches: With ``inexact``, how many batches each derivative averages over.
         y0: The start, in place of ``inner_init(x)``. Pass an earlier solution for a warm start.
 
@@ -153,7 +153,7 @@ def _checked_root(
 
     def imbalance_and_gradient(y: Vector) -> tuple[Vector, Vector]:
         with full_precision():
-            landscape = check_at(x).landscape(at.anchor)
+            landscape = check_at(x).landscape(at.anchor, at.damping)
             gradient = jax.grad(landscape.value)(y)
             return at.end.units.imbalance(landscape, x, y, gradient), gradient
 

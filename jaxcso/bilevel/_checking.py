@@ -20,12 +20,13 @@ from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Doubts
 from jaxcso.bilevel._ambiguity import Cotangent, moves, must_vanish
 from jaxcso.bilevel._constraints import SpaceWithMultipliers, landscape_of
+from jaxcso.bilevel._damping import least_damping
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._jacobian import linearised, row_sizes
 from jaxcso.bilevel._landscape import MOST_CG_STEPS, Landscape, Linearised
 from jaxcso.bilevel._linear_solver import LinearSolver
 from jaxcso.bilevel._losses import OuterGradients
-from jaxcso.bilevel._problem import BilevelProblem, X, Y, can_be_stated
+from jaxcso.bilevel._problem import BilevelProblem, X, Y, can_be_stated, refuse_state
 from jaxcso.bilevel._vectors import Space, Vector, generic
 from jaxcso.bilevel._warm_start import WarmStart
 from jaxcso.bilevel.solvers._interface import InnerSolver
@@ -42,6 +43,8 @@ def checked_accuracy(method: str, problem: BilevelProblem, accuracy: Any, inexac
     checks.instance("inexact", inexact, bool, "True or False")
     if inexact and accuracy is not None:
         raise ValueError("accuracy was given, but with inexact=True no error is measured. Leave one of them out.")
+    if isinstance(problem, BilevelProblem):
+        refuse_state(method, problem)
     if not inexact and isinstance(problem, BilevelProblem) and not can_be_stated(problem):
         raise ValueError(
             f"sample_inner draws at random, so {method} cannot check its result, and the inverse of one batch's "
@@ -59,6 +62,7 @@ class Minimum:
 
     end: Settled
     anchor: Vector  # of the damping
+    damping: chex.Numeric
     faults: Doubts
     capped: jax.Array | None  # these two are the solver's
     optimizer_state: Tree
@@ -104,14 +108,14 @@ class Checked:
     space: Space
     linear: LinearSolver
     accuracy: Any
-    damping: chex.Numeric = 0.0
+    damping: chex.Numeric | None = 0.0  # None for near the least that is positive definite
     differences: bool = False
 
-    def landscape(self, anchor: Vector | None = None) -> Landscape:
-        return landscape_of(self.inner, self.space, self.differences, 0.0 if anchor is None else self.damping, anchor)
+    def landscape(self, anchor: Vector | None = None, damping: chex.Numeric = 0.0) -> Landscape:
+        return landscape_of(self.inner, self.space, self.differences, damping, anchor)
 
     def linearised(self, at: Minimum) -> Linearised:
-        return linearised(self.landscape(at.anchor), at.end.y).use(at.end.units, at.end.z)
+        return linearised(self.landscape(at.anchor, at.damping), at.end.y).use(at.end.units, at.end.z)
 
     def multipliers(self, at: Minimum) -> dict[str, Tree]:
         return self.space.reported(at.end.y) if isinstance(self.space, SpaceWithMultipliers) else {}
@@ -124,15 +128,21 @@ class Checked:
         """Goes on from the solver's y. With damping, that of a user's solver is judged by the damped problem."""
         solution = solver.approach(self.inner, y0, batches, warm)
         given, trusted = self.space.vector(solution.y), solver.solves_as_stated
-        landscape = self.landscape(None if trusted else given)
+        damping = None if trusted else self._damping_at(given)
+        landscape = self.landscape() if damping is None else self.landscape(given, damping)
         steps = max(MOST_STEPS, solver.steps or 0) if trusted else MOST_STEPS
         end = settle(landscape, given, steps if trusted or self.space.is_small else _POLISHING_STEPS)
         faults = end.faults | {"derivatives": _derivatives_lie(landscape, end)}
         if "no_root" in faults:  # the search may have ended where F is too flat for a difference
             faults["derivatives"] &= ~faults["no_root"]
         faults["inner_solution"] = jnp.array(False) if trusted else self._is_far(solution, y0, end)
-        anchor = end.y if trusted else given
-        return Minimum(end, anchor, faults, solution.capped, solution.optimizer_state)
+        anchor, damping = (end.y, self._damping_at(end.y)) if damping is None else (given, damping)
+        return Minimum(end, anchor, damping, faults, solution.capped, solution.optimizer_state)
+
+    def _damping_at(self, y: Vector) -> chex.Numeric:
+        if self.damping is not None:
+            return self.damping
+        return least_damping(Linearised(self.landscape(), y).H, y, self.landscape().product_error)
 
     def hypergradient(
         self, at: Minimum, outer: Callable[[Y], OuterGradients], start: Y | None = None, count: chex.Numeric = 0
@@ -227,7 +237,7 @@ class Checked:
 
         def one_round(v: Vector, number: jax.Array) -> tuple[Vector, _Round]:
             y, is_first = optax.tree.where(number == last, end.corrected, end.y), number == 0
-            here = linearised(self.landscape(at.anchor), y, jnp.where(number < 2, 1, 0.5))
+            here = linearised(self.landscape(at.anchor, at.damping), y, jnp.where(number < 2, 1, 0.5))
             here.use(end.units, optax.tree.where((number < last) | is_exact, end.z, end.units.z(y, here.gradient)))
             b, read = system(y)
             # A v that is rounded anew has new errors in its product.

@@ -79,6 +79,7 @@ class Directions:
             handles_prox=True,
             handles_root=True,
             handles_constraints=True,
+            handles_state=True,
         )
 
     def drawn(self, key: chex.PRNGKey, x: X) -> LazyStack:

@@ -21,7 +21,7 @@ from jaxcso.bilevel._batches import Batches, NamedBatches, Stream, start_key
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses, Outer
 from jaxcso.bilevel._oracle import BilevelOracle
-from jaxcso.bilevel._problem import BilevelProblem, X, Y
+from jaxcso.bilevel._problem import BilevelProblem, X, Y, refuse_state
 from jaxcso.bilevel._state import BilevelState
 from jaxcso.bilevel._warm_start import WarmStart
 from jaxcso.bilevel.solvers._inner_loop import InnerLoop
@@ -87,6 +87,7 @@ def build_method(
     handles_prox: bool = False,
     handles_root: bool = False,
     handles_constraints: bool = False,
+    handles_state: bool = False,
     own_residual: bool = False,
     checked: bool = False,
     inexact: bool = False,
@@ -104,12 +105,15 @@ def build_method(
         handles_prox: Whether the method is right with an `inner_prox`.
         handles_root: The same for an `inner_root`.
         handles_constraints: The same for `inner_equalities` and `inner_inequalities`.
+        handles_state: The same for an `inner_state`. y is then the pair (y, state).
         own_residual: Whether its solves are of another loss than the inner one.
         checked: Whether the step measures its own error, on all the inner data. Its state then only saves work.
         inexact: Whether a solve may miss its tolerance.
     """
     if problem.outer_loss is None:
         raise ValueError(f"problem.outer_loss is None, and {name} minimises it. Give it one; only argmin needs none.")
+    if not handles_state:
+        refuse_state(name, problem)
     if not handles_prox:
         _guards.refuse_prox(name, problem)
     if not handles_root:

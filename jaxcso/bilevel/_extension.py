@@ -49,8 +49,8 @@ def bilevel_estimator(
         differences: Set it if the method takes a finite difference. x and y then arrive in float32 or wider, matrix
             products run at full precision, and ``products`` needs no second derivatives.
         through_solver: Set it if the method differentiates or perturbs ``oracle.solve(x, oracle.start(x), ...)``.
-            Otherwise it is taken to need a stationary y. It then refuses constraints, a prox, a root, frozen leaves and
-            an x that enters only through the start.
+            Otherwise it is taken to need a stationary y. It then refuses constraints, a prox, a root, an
+            ``inner_state``, frozen leaves and an x that enters only through the start.
 
     Example:
         This takes the identity for the inverse Hessian.
@@ -94,6 +94,7 @@ def bilevel_estimator(
         handles_prox=through_solver,
         handles_root=through_solver,
         handles_constraints=through_solver,
+        handles_state=through_solver,
     )
 
 

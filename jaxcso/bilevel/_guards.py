@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -40,6 +41,11 @@ class Situation:
         return self.oracle.losses
 
     @property
+    def stepped(self) -> Y:
+        """The part of y that the inner optimizer sees."""
+        return self.losses.stepped(self.y)
+
+    @property
     def inner_batch(self) -> Batch:
         return self.inner_batches.take(0)
 
@@ -55,7 +61,7 @@ class Situation:
         return self.optimizer_at(self.x)
 
     def optimizer_holds(self, *kinds: type) -> bool:
-        return self.optimizer is not None and contains(self.optimizer.init(self.y), kinds)
+        return self.optimizer is not None and contains(self.optimizer.init(self.stepped), kinds)
 
     def clamps(self) -> bool:
         """Whether a step without a gradient sends two far points to one place. Weight decay does not."""
@@ -76,11 +82,12 @@ class Situation:
         optimizer = self.optimizer_at(x)
         if optimizer is None:
             return None
-        extras = {"value": trees.dot(self.y, self.y), "grad": gradient, "value_fn": lambda y: trees.dot(y, y)}
-        return updates_of(optimizer, gradient, optimizer.init(self.y) if state is None else state, self.y, **extras)[0]
+        y = self.stepped
+        extras = {"value": trees.dot(y, y), "grad": gradient, "value_fn": lambda y: trees.dot(y, y)}
+        return updates_of(optimizer, gradient, optimizer.init(y) if state is None else state, y, **extras)[0]
 
     def step_in_x(self) -> Traced:
-        return Traced(lambda x: self.inner_step(x, self.y), self.x)
+        return Traced(lambda x: self.inner_step(x, self.stepped), self.x)
 
 
 Guard: TypeAlias = Callable[[Situation], None]
@@ -185,6 +192,11 @@ def drops_nothing(now: Situation) -> None:
 def check_one_solve(losses: Losses, x: X, y: Y) -> None:
     """Refuses what goes wrong within a single solve."""
     require_fresh_draws("sample_inner", by_key_alone(losses.problem.sample_inner))
+    if states_inner(losses.problem) and (found := _statistics_in(losses.stepped(losses.y_skeleton.fill(y)))):
+        raise ValueError(
+            f"y{found} holds running statistics, which would be stepped like weights and never updated. Keep them out "
+            "of y, and pass them as inner_state (state, for example_weights). To hold them fixed, close over them."
+        )
     if (sample_init := losses.problem.sample_init) is not None:
         require_fresh_draws("sample_init", lambda key: sample_init(key, losses.x_skeleton.fill(trees.zeros(x))))
     if losses.problem.inner_prox is not None and _prox_lacks_its_step(losses, x, y):
@@ -219,7 +231,7 @@ def first_order_reaches_x(now: Situation) -> None:
 def truncation_keeps_schedule(now: Situation) -> None:
     if now.optimizer is None:
         return
-    step = Traced(lambda pair: now.inner_step(pair[0], now.y, pair[1]), (now.x, now.optimizer.init(now.y)))
+    step = Traced(lambda pair: now.inner_step(pair[0], now.stepped, pair[1]), (now.x, now.optimizer.init(now.stepped)))
     if looks_up(step, len(jax.tree.leaves(now.x))):
         raise ValueError(
             "The inner optimizer's schedule comes from x, and truncate gives the rates of the earlier steps a gradient "
@@ -246,6 +258,19 @@ def resolves_step(name: str, value: Any, step: Any, tree: Tree, remedy: Callable
             f"{name} is {value}, and this dtype cannot resolve so small a difference. "
             f"{remedy(least)}, or use float64 for x and y."
         )
+
+
+def _statistics_in(y: Y) -> str:
+    """The path of a BatchStat of NNX, a State of Equinox or Linen's batch_stats, if there is one."""
+    kinds = tuple(
+        getattr(sys.modules[module], name)
+        for module, name in [("flax.nnx", "BatchStat"), ("equinox.nn", "State")]
+        if module in sys.modules
+    )
+    for path, node in jax.tree.leaves_with_path(y, is_leaf=lambda node: isinstance(node, kinds)):
+        if jax.tree.leaves(node) and (isinstance(node, kinds) or jax.tree_util.DictKey("batch_stats") in path):
+            return jax.tree_util.keystr(path) or " itself"
+    return ""
 
 
 def _prox_lacks_its_step(losses: Losses, x: X, y: Y) -> bool:

@@ -25,7 +25,7 @@ def implicit_method(
     steps: int | None,
     step_size: optax.ScalarOrSchedule | None,
     hessian: str,
-    damping: chex.Numeric = 0.0,
+    damping: chex.Numeric | str = 0.0,
     warm_start: bool = False,
     product_batches: int | None = None,
     more_settings: Mapping[str, Any] | None = None,

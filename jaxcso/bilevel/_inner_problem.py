@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -12,7 +11,8 @@ import optax
 
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import trees
-from jaxcso._core.partition import Skeleton, Tree, is_array, split
+from jaxcso._core.features import Features
+from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Doubts
 from jaxcso._tracing.traced import without_derivative
 from jaxcso.bilevel._losses import Losses
@@ -24,13 +24,19 @@ Objective: TypeAlias = Callable[[Y], jax.Array]
 Differentiate: TypeAlias = Callable[[Objective], Callable[[Y], tuple[jax.Array, Y]]]  # as jax.value_and_grad
 
 
-@dataclasses.dataclass(frozen=True)
-class Features:
-    """The features of one batch, as floats to differentiate."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class OnBatch:
+    """The inner loss on one batch, as a function of y."""
 
-    floats: Tree
-    pull_back: Callable[[Tree], X]
-    fill: Callable[[Tree], Tree]  # floats -> what the inner loss receives
+    losses: Losses
+    features: Tree
+    batch: Batch
+
+    def __call__(self, y: Y) -> jax.Array:
+        return self.losses.inner_from_features(self.features, y, self.batch)
+
+    def next_running(self, y: Y) -> Tree:
+        return self.losses.next_running(self.features, y, self.batch)
 
 
 class InnerProblem:
@@ -49,9 +55,8 @@ class InnerProblem:
         elif not self.features_vary and states_inner(problem):
             self._fixed = losses.features(x, None)
 
-    def objective(self, batch: Batch) -> Objective:
-        features = self.losses.features(self.x, batch) if self.features_vary else self._fixed
-        return lambda y: self.losses.inner_from_features(features, y, batch)
+    def objective(self, batch: Batch) -> "OnBatch":
+        return OnBatch(self.losses, self.losses.features(self.x, batch) if self.features_vary else self._fixed, batch)
 
     def as_stated(self, batches: LazyStack) -> "InnerProblem":
         """The problem on all its data, whatever batch it is then given. `batches` serves a constant sampler."""
@@ -65,7 +70,7 @@ class InnerProblem:
 
     def residual(self, objective: Objective, y: Y, step: jax.Array | None = None) -> jax.Array:
         """How far y is from solving the problem."""
-        return trees.norm(jax.lax.stop_gradient(self.imbalance(objective, y, step)))
+        return trees.norm(jax.lax.stop_gradient(self.losses.stepped(self.imbalance(objective, y, step))))
 
     def imbalance(self, objective: Objective, y: Y, step: jax.Array | None = None) -> Y:
         """The vector that is zero at a solution: the gradient, or with a prox the gradient mapping."""
@@ -85,13 +90,8 @@ class InnerProblem:
         return trees.divide(optax.tree.sub(y, self.proximal_step(y, gradient, step)), step)
 
     def _linearise(self, batch: Batch) -> Features:
-        def features(x: X) -> Tree:
-            return self.losses.features(x, batch)
-
-        if self.losses.problem.inner_features is None or _hides_arrays(features, self.x):
-            return Features(self.x, lambda cotangent: cotangent, features)
-        floats, pullback, skeleton = jax.vjp(lambda x: _split_inexact(features(x)), self.x, has_aux=True)
-        return Features(floats, lambda cotangent: pullback(cotangent)[0], functools.partial(_fill_inexact, skeleton))
+        features = functools.partial(self.losses.features, batch=batch)
+        return (Features.unshared if self.losses.problem.inner_features is None else Features.of)(features, self.x)
 
 
 def in_domain(value: jax.Array, gradient: Y) -> Y:
@@ -127,32 +127,6 @@ def generic_like(y: Y) -> Y:
         return jnp.cos(jnp.arange(leaf.size, dtype=jnp.float32) * 2.4).reshape(leaf.shape).astype(leaf.dtype)
 
     return jax.tree.map(wave, y)
-
-
-def _hides_arrays(features: Callable[[X], Tree], x: X) -> bool:
-    """Whether the features hold a closure or another object that JAX cannot look into."""
-    opaque: list[bool] = []
-
-    def look(x: X) -> None:
-        leaves = jax.tree.leaves(features(x), is_leaf=lambda node: isinstance(node, jax.tree_util.Partial))
-        opaque.extend(not (is_array(leaf) or isinstance(leaf, numbers.Number | str)) for leaf in leaves)
-
-    jax.eval_shape(look, x)
-    return any(opaque)
-
-
-def _split_inexact(features: Tree) -> tuple[Tree, Skeleton]:
-    """`split`, with the complex arrays beside the floats."""
-    floats, skeleton = split(features)
-    complex_arrays = [array if jnp.iscomplexobj(array) else None for array in skeleton.arrays]
-    others = [None if jnp.iscomplexobj(array) else array for array in skeleton.arrays]
-    return (floats, complex_arrays), dataclasses.replace(skeleton, arrays=others)
-
-
-def _fill_inexact(skeleton: Skeleton, inexact: Tree) -> Tree:
-    floats, complex_arrays = inexact
-    arrays = [other if array is None else array for array, other in zip(complex_arrays, skeleton.arrays, strict=True)]
-    return dataclasses.replace(skeleton, arrays=arrays).fill(floats)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,6 +26,7 @@ from jaxcso._core import trees
 from jaxcso._core.protocol import Doubts
 from jaxcso._core.trees import add_scaled
 from jaxcso.bilevel._batches import NamedBatches
+from jaxcso.bilevel._damping import least_damping
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution, natural_step
 from jaxcso.bilevel._linear import blown_up
 from jaxcso.bilevel._oracle import BilevelOracle
@@ -34,6 +35,7 @@ from jaxcso.bilevel._products import (
     InnerDerivatives,
     mean_derivatives,
 )
+from jaxcso.bilevel._vectors import Space
 
 _RIDGE_UNITS = 8  # P can be singular, and CG must not divide its rounding errors by zero
 
@@ -42,16 +44,20 @@ class LinearSystem:
     """The system at an inner solution, for the right-hand side `b`. `batch` has `hessian` and `cross_term`."""
 
     def __init__(
-        self, oracle: BilevelOracle, solution: Solution, f_y: Y, batch: NamedBatches, damping: chex.Numeric = 0.0
+        self, oracle: BilevelOracle, solution: Solution, f_y: Y, batch: NamedBatches, damping: chex.Numeric | None = 0.0
     ) -> None:
         inner, y = solution.problem, solution.y
         assert inner is not None
-        self._damping, self._hessian_batches, self._batches_a_product = damping, batch.hessian, batch.cross_term.count
+        self._hessian_batches, self._batches_a_product = batch.hessian, batch.cross_term.count
         self._is_sampled = inner.losses.problem.sample_inner is not None
         self._is_symmetric = inner.losses.problem.inner_root is None
         self._on = functools.partial(mean_derivatives, functools.partial(oracle.derivatives, inner, y))
         self._cross_term = self._on(batch.cross_term if self._is_sampled else LazyStack.given(None, 1))
-        self.prox = None
+        self.prox, self.damping = None, 0.0 if damping is None else damping
+        if damping is None:  # near the least that is positive definite
+            H, space = self.hessian(0), Space(y)
+            error = space.epsilon ** (2 / 3) if oracle.differences else space.epsilon
+            self.damping = least_damping(lambda v: space.vector(H(space.tree(v))), space.vector(y), error)
         if inner.losses.problem.inner_prox is not None:
             self.prox = ProxJacobian.at(inner, y, self._cross_term.grad_y, batch.cross_term.take(0))
         self.f_y, self.b = f_y, f_y if self.prox is None else self.prox.in_y(f_y)
@@ -64,10 +70,10 @@ class LinearSystem:
     def hessian(self, index: chex.Numeric) -> "Hessian":
         """The system's matrix, on the batches of one product."""
         if not self._is_sampled:
-            return Hessian(self._cross_term, self._damping, self.prox)
+            return Hessian(self._cross_term, self.damping, self.prox)
         count = self._batches_a_product
         batches = LazyStack.computed(lambda offset: self._hessian_batches.take(index * count + offset), count)
-        return Hessian(self._on(batches), self._damping, self.prox)
+        return Hessian(self._on(batches), self.damping, self.prox)
 
     def cross_term(self, v: Y) -> X:
         """Jv: minus the indirect term."""
@@ -82,7 +88,7 @@ class LinearSystem:
         return sub(add_scaled(self.f_y, 1 / self.prox.step, Pv), self.smooth_hessian(Pv))
 
     def smooth_hessian(self, v: Y) -> Y:
-        return Hessian(self._cross_term, self._damping, None)(v)
+        return Hessian(self._cross_term, self.damping, None)(v)
 
     def goal(self, tolerance: chex.Numeric) -> jax.Array:
         """The norm of the residual at which to stop. With a prox, b can be nothing but the rounding of f_y."""
@@ -105,7 +111,7 @@ class LinearSystem:
         return residual, blown_up(step_size, v, Hv, residual, symmetric=self._is_symmetric)
 
     def _measure(self, v: Y, hessian: "Hessian | None") -> tuple[jax.Array, Y]:
-        Hv = (hessian or Hessian(self._cross_term, self._damping, self.prox)).with_other_step(v)
+        Hv = (hessian or Hessian(self._cross_term, self.damping, self.prox)).with_other_step(v)
         residual, error = (
             trees.norm(sub(Hv, self.b)) / trees.nonzero(self._size()),
             self._cross_term.cross_term_error(v),

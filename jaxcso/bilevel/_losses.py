@@ -6,10 +6,12 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxcso._backend import sharding
 from jaxcso._core import checks, trees
-from jaxcso._core.partition import Skeleton, Tree, is_float, split, split_parameters
+from jaxcso._core.partition import Skeleton, Tree, is_array, is_float, paired, split_parameters, strongly_typed
+from jaxcso._core.protocol import check_like
 from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y, is_projection
 
 
@@ -38,13 +40,31 @@ class Losses:
     def at(
         cls, problem: BilevelProblem, x: X, x_skeleton: Skeleton, init_key: chex.PRNGKey | None = None, y0: Y = None
     ) -> tuple["Losses", Y]:
-        """The losses, and the floats of the start: y0 if it is given."""
+        """The losses, and the floats of the start: y0 if it is given. With an `inner_state` that is (y, state)."""
         name = "y0" if y0 is not None else "The result of " + ("inner_init" if problem.inner_init else "sample_init")
-        y, y_skeleton = split_parameters(_start(problem, init_key, x_skeleton.fill(x)) if y0 is None else y0, name)
-        return cls(problem, x_skeleton, y_skeleton, init_key), y
+        start = _start(problem, init_key, x_skeleton.fill(x)) if y0 is None else y0
+        if problem.inner_state is None:
+            y, y_skeleton = split_parameters(start, name)
+            return cls(problem, x_skeleton, y_skeleton, init_key), y
+        if type(start) is not tuple or len(start) != 2:
+            raise TypeError(f"y0 is {checks.describe(start)}, and problem has an inner_state. Pass (y, state).")
+        (y, y_skeleton), state = split_parameters(start[0], name), _as_arrays(start[1])
+        y_skeleton = paired(y_skeleton, state)
+        return cls(problem, x_skeleton, y_skeleton, init_key), (y, y_skeleton.select((start[0], state))[1])
 
     def start(self, x: X) -> Y:
-        return split(_start(self.problem, self.init_key, self.x_skeleton.fill(x)))[0]
+        return Losses.at(self.problem, x, self.x_skeleton, self.init_key)[1]
+
+    def stepped(self, y: Y) -> Y:
+        """The part of y that an optimizer steps."""
+        return y if self.problem.inner_state is None else y[0]
+
+    def running(self, y: Y) -> Tree:
+        """The other part: the `inner_state`, if there is one."""
+        return None if self.problem.inner_state is None else y[1]
+
+    def joined(self, stepped: Y, running: Tree) -> Y:
+        return stepped if self.problem.inner_state is None else (stepped, running)
 
     def features(self, x: X, batch: Batch) -> Tree:
         """What the inner loss receives in place of x."""
@@ -56,15 +76,27 @@ class Losses:
         if self.problem.inner_root is not None:
             F = self.conform("inner_root", self.problem.inner_root(features, self.y_skeleton.fill(y), batch), y)
             return trees.with_gradient(jnp.zeros((), jax.eval_shape(trees.largest, y).dtype), y, F)
-        assert self.problem.inner_loss is not None
-        return checks.scalar("inner_loss", self.problem.inner_loss(features, self.y_skeleton.fill(y), batch))
+        result = self._call(self.problem.inner_loss, features, y, batch)
+        return checks.scalar("inner_loss", result if self.problem.inner_state is None else _loss_and_state(result)[0])
+
+    def next_running(self, features: Tree, y: Y, batch: Batch) -> Tree:
+        """The `inner_state` after a step from y."""
+        (whole, old), new = self.y_skeleton.fill(y), self._call(self.problem.inner_loss, features, y, batch)
+        new = _as_arrays(_loss_and_state(new)[1])
+        remedy = "Return the structure and shapes of inner_state's result, with every entry there from the start."
+        check_like("inner_loss returned a state", _arrays_of(new), _arrays_of(old), remedy, dtypes=False)
+        new = jax.tree.map(lambda leaf, model: leaf.astype(model.dtype) if is_array(model) else model, new, old)
+        return self.y_skeleton.select((whole, new))[1]
+
+    def _call(self, loss: Any, x: X, y: Y, batch: Batch) -> Any:
+        y = self.y_skeleton.fill(y)
+        return loss(x, y, batch) if self.problem.inner_state is None else loss(x, y[0], batch, y[1])
 
     def inner(self, x: X, y: Y, batch: Batch) -> jax.Array:
         return self.inner_from_features(self.features(x, batch), y, batch)
 
     def outer(self, x: X, y: Y, batch: Batch) -> tuple[jax.Array, dict[str, Any]]:
-        assert self.problem.outer_loss is not None
-        result = self.problem.outer_loss(self.x_skeleton.fill(x), self.y_skeleton.fill(y), batch)
+        result = self._call(self.problem.outer_loss, self.x_skeleton.fill(x), y, batch)
         return checks.scalar_and_extras("outer_loss", result, self.problem.has_aux)
 
     def prox(self, x: X, y: Y, step: jax.Array) -> Y:
@@ -109,6 +141,23 @@ class Losses:
 def _start(problem: BilevelProblem, key: chex.PRNGKey | None, x: X) -> Y:
     """Without a key, any start will do."""
     if problem.inner_init is not None:
-        return sharding.on_automatic_axes(problem.inner_init(x))  # it may be an array of the user's
-    assert problem.sample_init is not None
-    return problem.sample_init(jax.random.key(0) if key is None else key, x)
+        y = sharding.on_automatic_axes(problem.inner_init(x))  # it may be an array of the user's
+    else:
+        assert problem.sample_init is not None
+        y = problem.sample_init(jax.random.key(0) if key is None else key, x)
+    return y if problem.inner_state is None else (y, sharding.on_automatic_axes(problem.inner_state(x)))
+
+
+def _as_arrays(state: Tree) -> Tree:
+    kinds = jax.Array | np.ndarray | np.generic | int | float
+    return jax.tree.map(lambda leaf: strongly_typed(leaf) if isinstance(leaf, kinds) else leaf, state)
+
+
+def _arrays_of(state: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf if is_array(leaf) else None, state)
+
+
+def _loss_and_state(result: Any) -> tuple[Any, Tree]:
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise TypeError(f"inner_loss returned {checks.describe(result)}. With an inner_state, return (loss, state).")
+    return result

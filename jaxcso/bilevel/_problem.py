@@ -59,6 +59,10 @@ class BilevelProblem:
             ``optax.projections.projection_simplex``, is taken as the projection onto a fixed set.
         sample_init: ``sample_init(key, x) -> y0``: a random start, such as a fresh network, for each cold solve and
             each restart. All the solves of one step share it.
+        inner_state: ``inner_state(x) -> state``: what training changes and no optimizer steps, such as BatchNorm's
+            running statistics. The losses are then ``inner_loss(x, y, batch, state) -> (loss, new_state)`` and
+            ``outer_loss(x, y, batch, state)``, and a solution is the pair ``(y, state)``. :func:`itd`, :func:`rtho`,
+            :func:`pzobo` and :func:`hozog` differentiate through it. :func:`direct` and :func:`solve_inner` carry it.
 
     Example:
         The hypergradient of this problem at x = 1 is (1, 1/4, 1/16).
@@ -71,8 +75,8 @@ class BilevelProblem:
         ... )
     """
 
-    inner_loss: Callable[[X, Y, Batch], Any] | None = None
-    outer_loss: Callable[[X, Y, Batch], Any] | Any = None  # or None; so typed that callers need no check
+    inner_loss: Callable[..., Any] | None = None
+    outer_loss: Callable[..., Any] | Any = None  # or None; so typed that callers need no check
     inner_init: Callable[[X], Y] | None = None
     _: dataclasses.KW_ONLY
     inner_root: Callable[[X, Y, Batch], Y] | None = None
@@ -84,11 +88,14 @@ class BilevelProblem:
     has_aux: bool = False
     inner_prox: Callable[[X, Y, jax.Array], Y] | Callable[[Y], Y] | None = None
     sample_init: Callable[[chex.PRNGKey, X], Y] | None = None
+    inner_state: Callable[[X], Tree] | None = None
 
     _needs_curvature: ClassVar[bool] = False  # whether the outer loss is NaN unless H is positive definite
 
     def __post_init__(self) -> None:
-        checks.function("inner_loss", self.inner_loss, "x", "y", "batch", optional=True)
+        checks.function("inner_state", self.inner_state, "x", optional=True)
+        of_losses = ["x", "y", "batch", *["state"] * (self.inner_state is not None)]
+        checks.function("inner_loss", self.inner_loss, *of_losses, optional=True)
         checks.function("inner_root", self.inner_root, "x", "y", "batch", optional=True)
         if self.inner_loss is not None and self.inner_root is not None:
             raise ValueError(
@@ -96,7 +103,7 @@ class BilevelProblem:
             )
         checks.function("inner_equalities", self.inner_equalities, "x", "y", optional=True)
         checks.function("inner_inequalities", self.inner_inequalities, "x", "y", optional=True)
-        checks.function("outer_loss", self.outer_loss, "x", "y", "batch", optional=True)
+        checks.function("outer_loss", self.outer_loss, *of_losses, optional=True)
         checks.function("inner_init", self.inner_init, "x", optional=self.sample_init is not None)
         checks.function("sample_init", self.sample_init, "key", "x", optional=True)
         if self.inner_init is not None and self.sample_init is not None:
@@ -107,6 +114,11 @@ class BilevelProblem:
         checks.function("inner_features", self.inner_features, "x", "batch", optional=True)
         arguments = ["y"] if is_projection(self.inner_prox) else ["x", "y", "step"]
         checks.function("inner_prox", self.inner_prox, *arguments, optional=True)
+        if self.inner_state is not None and (self.inner_root or self.inner_prox or is_constrained(self)):
+            raise ValueError(
+                "inner_state follows the steps of an optimizer on inner_loss, so it cannot go with an inner_root, an "
+                "inner_prox or constraints. To keep y in a set, chain jaxcso.project after the inner optimizer."
+            )
 
 
 def is_projection(prox: Any) -> bool:
@@ -130,6 +142,14 @@ def check_problem(problem: Any, *, needs_inner_loss: bool = True) -> None:
         raise ValueError(
             "problem.inner_loss is None. Give it one or an inner_root, or pass a Solver or a BlackBox to pzobo, hozog "
             "or direct."
+        )
+
+
+def refuse_state(method: str, problem: BilevelProblem) -> None:
+    if problem.inner_state is not None:
+        raise ValueError(
+            f"problem has an inner_state, which only a training run defines, and {method} would ignore it. Use itd, "
+            "rtho, pzobo, hozog or direct, with an InnerLoop of fixed steps. To hold the state fixed, close over it."
         )
 
 

@@ -16,9 +16,10 @@ from optax.tree import sub
 from jaxcso._backend import batching
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, trees
+from jaxcso._core.features import Features
 from jaxcso._core.partition import Tree
 from jaxcso._core.trees import add_scaled, scale
-from jaxcso.bilevel._inner_problem import RESOLUTION, Features, InnerProblem
+from jaxcso.bilevel._inner_problem import RESOLUTION, InnerProblem
 from jaxcso.bilevel._problem import Batch, BilevelProblem, X, Y, is_constrained
 
 Products: TypeAlias = Callable[[Y], tuple[X, Y]]  # v -> (Jv, Hv), in float32 or wider

@@ -8,6 +8,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxcso._backend import mesh
+from jaxcso._backend.programs import programs_of
 from jaxcso._core import checks
 from jaxcso._core.doubts import spoiled_by, throw_if_any
 from jaxcso._core.optimizers import LINE_SEARCHES, contains
@@ -24,6 +25,9 @@ from jaxcso.bilevel.solvers._interface import InnerSolver, check_solver
 
 def solve_inner(problem: BilevelProblem, inner: InnerSolver, x: X, key: chex.PRNGKey, y0: Y = None) -> Y:
     """Solves the inner problem at x: the final model, or the adaptation to a new task.
+
+    With an ``inner_state``, the result and ``y0`` are pairs ``(y, state)``. Outside ``jit`` it compiles itself, once
+    for each problem and solver.
 
     A solver that misses its tolerance, or a :class:`Newton` that finds no minimum, raises :class:`Failed`, with the
     last y as its ``result``. Under ``jit`` or ``vmap``, y is then NaN.
@@ -60,15 +64,18 @@ def solve_inner(problem: BilevelProblem, inner: InnerSolver, x: X, key: chex.PRN
             return solution.y, solution.failures | stream.doubts()
 
         optimizer = inner.optimizer_at(losses, x)
-        searches = optimizer is not None and contains(optimizer.init(start), LINE_SEARCHES)
+        searches = optimizer is not None and contains(optimizer.init(losses.stepped(start)), LINE_SEARCHES)
         cause = "stops early or searches for its step" if inner.needs_all_data or searches else None
         if cause is None and y0 is None:
             return solve(start)
         traced = Traced(solve, start)
         return traced(*_refusing_derivatives(cause, start, traced.constants))
 
-    arguments = (key, floats, x_skeleton, start, losses.y_skeleton)
-    y, doubts = mesh.with_automatic_axes(solve_floats, *arguments, like=(start, floats))
+    def on_any_axes(key: chex.PRNGKey, x: X, x_skeleton: Skeleton, start: Y, y_skeleton: Skeleton) -> tuple[Y, Doubts]:
+        return mesh.with_automatic_axes(solve_floats, key, x, x_skeleton, start, y_skeleton, like=(start, x))
+
+    label, arguments = ("solve", inner, y0 is None), (key, floats, x_skeleton, start, losses.y_skeleton)
+    y, doubts = programs_of(problem).call(label, on_any_axes, *arguments)
     throw_if_any(doubts, "solve_inner failed", losses.y_skeleton.fill(y))
     return losses.y_skeleton.fill(spoiled_by(doubts, y))
 

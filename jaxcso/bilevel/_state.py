@@ -25,7 +25,7 @@ class BilevelState:
 
     @property
     def y(self) -> Y:
-        """The inner solution of the latest step."""
+        """The inner solution of the latest step: with an ``inner_state``, the pair (y, state)."""
         return self.y_rest.fill(self.y_floats)
 
     def staggered(self, share: jax.Array) -> "BilevelState":

@@ -4,25 +4,28 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.flatten_util import ravel_pytree
 
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.reversing import binomial_loop, keeping_only_gradients, mixed_value_and_grad
 from jaxcso._core import trees
 from jaxcso._core.optimizers import take_step
-from jaxcso._core.partition import Tree, is_float
+from jaxcso._core.partition import Tree, is_float, is_traced
 from jaxcso._core.protocol import Doubts
 from jaxcso._core.trees import dot
 from jaxcso._tracing.questions import allows_mixed_mode
 from jaxcso._tracing.traced import Traced, without_derivative
 from jaxcso._tracing.zero_slopes import call_with_finite_slopes
 from jaxcso.bilevel._inner_problem import InnerProblem, Objective, Solution
+from jaxcso.bilevel._losses import Outer
 from jaxcso.bilevel._oracle import BilevelOracle
-from jaxcso.bilevel._problem import X, Y
+from jaxcso.bilevel._problem import Batch, X, Y
 from jaxcso.bilevel.solvers._inner_loop import Descent, advance
 from jaxcso.bilevel.solvers._interface import InnerSolver
 
@@ -30,6 +33,8 @@ from jaxcso.bilevel.solvers._interface import InnerSolver
 _MIXED_RATIO, _MIXED_BYTES = 8, 2**25
 # A cotangent's bound leaves float32 room to divide by Adam's eps. An optimizer may use float32 for any y.
 _BOUND, _STEEPEST = 1e24, 1e15
+
+_Step: TypeAlias = Callable[[Tree, jax.Array], Tree]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,50 +45,96 @@ class Unrolling:
     checkpoint: bool = False
     max_states: int | None = None
     first_order: bool = False
+    step_weights: Any = None
 
-    def solve(self, oracle: BilevelOracle, x: X, batches: LazyStack) -> tuple[Solution, Callable[[Y], X]]:
-        """The solution, and the product of a vector with its Jacobian in x."""
+    def differentiate(
+        self, oracle: BilevelOracle, x: X, batches: LazyStack, outer_batch: Batch
+    ) -> tuple[X, Solution, Outer]:
+        """The objective's gradient, the solution, and the objective."""
+        followed = functools.partial(self.unrolled, oracle, batches, outer_batch, x)
         if self.forward:
-            y, jacobian, report = push_forward(functools.partial(self.unrolled, oracle, batches, x), x)
-            return Solution(y, **report), functools.partial(contract, jacobian, x)
-        y, pullback, report = jax.vjp(functools.partial(self.unrolled, oracle, batches, x), x, has_aux=True)
-        return Solution(y, **report), lambda cotangent: pullback(trees.cast_like(cotangent, y))[0]
+            result, jacobian, report = push_forward(followed, x)
+        else:
+            result, pullback, report = jax.vjp(followed, x, has_aux=True)
 
-    def unrolled(self, oracle: BilevelOracle, batches: LazyStack, point: X, x: X) -> tuple[Y, dict[str, Any]]:
-        """y as a function of x, and the rest of its `Solution`. `point` is x without its derivative."""
+        def pull_back(cotangent: Tree) -> X:
+            return contract(jacobian, x, cotangent) if self.forward else pullback(trees.cast_like(cotangent, result))[0]
+
+        solution = Solution(**report)
+        f = oracle.outer(x, solution.y, outer_batch)
+        if self.step_weights is None:
+            return optax.tree.add(f.grad_x, pull_back(f.grad_y)), solution, f
+        return pull_back(jnp.ones_like(result)), solution, Outer(result, f.extras)
+
+    def unrolled(
+        self, oracle: BilevelOracle, batches: LazyStack, outer_batch: Batch, point: X, x: X
+    ) -> tuple[Tree, dict[str, Any]]:
+        """y as a function of x, or the weighted sum of the outer losses on the way; and the fields of the `Solution`.
+
+        `point` is x without its derivative.
+        """
         descent = self._descent(oracle, x, batches)
         if descent is None:
             solved = oracle.solve(x, oracle.start(x), batches)
-            return solved.y, {"residual": solved.residual}
-        iterate = descent.begin(oracle.start(point if self.skipped else x))
+            return solved.y, {"y": solved.y, "residual": solved.residual}
+        start, total = oracle.start(point if self.skipped else x), None
+        iterate = descent.begin(start)
+
+        def outer_loss(iterate: Any) -> jax.Array:
+            return trees.widen(oracle.outer_loss(x, descent.answer(iterate), outer_batch))
+
+        if self.step_weights is not None:
+            total = trees.zeros(jax.eval_shape(outer_loss, iterate))
         if self.skipped:
             early = self._descent(oracle, point, batches)
-            reached = advance(early.step, early.begin(oracle.start(point)), 0, self.skipped)
+            first = early.begin(oracle.start(point)), total
+            reached, total = advance(self._summing(early.step, outer_loss), first, 0, self.skipped)
             # A rate that the optimizer keeps in its state must keep its derivative.
             iterate = jax.tree.map(_with_derivative_of, reached, iterate)
         if isinstance(descent, Descent) and rescales(descent.optimizer, iterate.y):
             descent = dataclasses.replace(descent, take_step=self._take_rescaled_step)
-        step = descent.step
+        step = self._summing(descent.step, outer_loss)
         if self.first_order:
-            step = dataclasses.replace(descent, differentiate=_constant_gradient).step
-        elif not self.forward and self._mixed_mode_pays(InnerProblem(oracle.losses, point), batches, iterate.y):
-            step = keeping_only_gradients(dataclasses.replace(descent, differentiate=mixed_value_and_grad).step)
+            step = self._summing(dataclasses.replace(descent, differentiate=_constant_gradient).step, outer_loss)
+        elif not self.forward and self._mixed_mode_pays(InnerProblem(oracle.losses, point), batches, start):
+            mixed = dataclasses.replace(descent, differentiate=mixed_value_and_grad)
+            step = keeping_only_gradients(self._summing(mixed.step, outer_loss))
         loop: Callable[..., Any] = _in_segments if self.checkpoint else advance
         if self.max_states is not None:
             loop = functools.partial(binomial_loop, slots=self.max_states)
-        solved = descent.finish(loop(step, iterate, self.skipped, batches.count))
-        return solved.y, {"residual": solved.residual, "optimizer_state": solved.optimizer_state}
+        iterate, total = loop(step, (iterate, total), self.skipped, batches.count)
+        solved = descent.finish(iterate)
+        report = {"y": solved.y, "residual": solved.residual, "optimizer_state": solved.optimizer_state}
+        return solved.y if total is None else total, report
+
+    def _summing(self, step: _Step, outer_loss: Callable[[Any], jax.Array]) -> _Step:
+        """The step, on a pair of an iterate and the weighted sum so far."""
+        weights = self.step_weights
+
+        def with_sum(pair: tuple[Any, Any], index: jax.Array) -> tuple[Any, Any]:
+            iterate, total = step(pair[0], index), pair[1]
+            if weights is None:
+                return iterate, None
+            weight = jnp.asarray(weights, total.dtype)[index]
+
+            def add() -> jax.Array:
+                return total + weight * outer_loss(iterate)
+
+            may_skip = not is_traced(weights) and not np.all(weights)
+            return iterate, jax.lax.cond(weight == 0, lambda: total, add) if may_skip else add()
+
+        return with_sum
 
     def _take_rescaled_step(self, optimizer: Any, gradient: Y, *point: Tree, **extras: Any) -> tuple[Y, Any]:
         gradient = gradient if self.forward else _with_bounded_cotangent(gradient)
         return call_with_finite_slopes(lambda: take_step(optimizer, gradient, *point, **extras))
 
-    def doubts(self, oracle: BilevelOracle, x: X, y: Y, indirect: X) -> Doubts | None:
+    def doubts(self, oracle: BilevelOracle, x: X, y: Y, gradient: X) -> Doubts | None:
         """Whether a cotangent that reached its bound may have reached x too."""
         optimizer = self.solver.optimizer_at(oracle.losses, x)
-        if optimizer is None or not rescales(optimizer, y):
+        if optimizer is None or not rescales(optimizer, oracle.losses.stepped(y)):
             return None
-        return {"steep_unroll": trees.largest(indirect) > _STEEPEST}
+        return {"steep_unroll": trees.largest(gradient) > _STEEPEST}
 
     def _descent(self, oracle: BilevelOracle, x: X, batches: LazyStack) -> Any:
         return self.solver.stepper(InnerProblem(oracle.losses, x), batches, oracle.warm, steady=True)
@@ -148,7 +199,7 @@ def _constant_gradient(objective: Objective) -> Callable[[Y], tuple[jax.Array, Y
     return functools.partial(without_derivative, jax.value_and_grad(objective))
 
 
-def _in_segments(step: Callable[[Tree, jax.Array], Tree], iterate: Tree, first: int, stop: int) -> Tree:
+def _in_segments(step: _Step, iterate: Tree, first: int, stop: int) -> Tree:
     """Reverse mode then keeps an iterate for each of sqrt(N) segments, and for each step of one segment."""
     keep_input_only = functools.partial(jax.checkpoint, prevent_cse=False)
     one_step = keep_input_only(lambda iterate, index: (step(iterate, index), None))

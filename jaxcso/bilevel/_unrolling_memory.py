@@ -1,7 +1,5 @@
 """Refuses an unrolled solve that cannot fit in memory, with the advice that applies to it."""
 
-import functools
-
 import jax
 import optax
 
@@ -18,19 +16,20 @@ _DOUBTFUL_SHARE = 0.2  # of the device's memory. XLA can need a few times what a
 def fits_in_memory(unrolling: Unrolling, now: _guards.Situation) -> None:
     """What must be stored is known from a trace. Where that is large, the compiler is asked for the whole need."""
     oracle, batches = now.oracle, now.inner_batches
-    one_state = trees.size_in_bytes((now.y, now.optimizer and jax.eval_shape(now.optimizer.init, now.y)))
+    one_state = trees.size_in_bytes((now.y, now.optimizer and jax.eval_shape(now.optimizer.init, now.stepped)))
     if unrolling.forward:
         entries = optax.tree.size(now.x)
         stored = entries * (one_state + trees.size_in_bytes(now.x))
     else:
-        _, pullback, _ = jax.vjp(functools.partial(unrolling.unrolled, oracle, batches, now.x), now.x, has_aux=True)
+        _, pullback, _ = jax.vjp(
+            lambda x: unrolling.unrolled(oracle, batches, now.outer_batch, now.x, x), now.x, has_aux=True
+        )
         stored = trees.size_in_bytes(pullback)
     advice = _advice(unrolling, now, one_state)
     hardware.require_memory(stored, "Unrolling", advice)
 
     def gradient(x: X) -> X:
-        solution, pull_back = unrolling.solve(oracle, x, batches)
-        return pull_back(oracle.outer(x, solution.y, now.outer_batch).grad_y)
+        return unrolling.differentiate(oracle, x, batches, now.outer_batch)[0]
 
     if stored + _working_bytes(unrolling, now, one_state) > _DOUBTFUL_SHARE * hardware.device_memory():
         hardware.require_memory(compiled_bytes(gradient, now.x), "Unrolling", advice)

@@ -116,11 +116,11 @@ def estimator_with_oracle(
         if not is_checked:  # a sound problem is not traced again for every run
             check(skeleton.fill(x))
             is_checked = True
-        return EmptyState() if init is None else init(bind(skeleton), x)
+        return EmptyState() if init is None else init(bind(skeleton.fill), x)
 
     def apply(draws: Tree, x: Tree, skeleton: Skeleton, state: Any) -> Estimate:
         with explained(), hardware.full_precision(differences):
-            return step(bind(skeleton), draws, x, state)
+            return step(bind(skeleton.fill), draws, x, state)
 
     def explained_draw(key: chex.PRNGKey) -> Tree:
         with explained():

@@ -50,6 +50,8 @@ class CSOProblem:
             after them; it may return fewer than m in all. A point uses the lesser of m and its count. One with a single
             sample gets BSGD's estimate at m = 1, with its bias. A count below 1 or above what is stored is refused, or
             gives NaN where it is not known before the run. ``inner_mean`` is not used, since it cannot skip padding.
+        features: ``features(x)``, such as the embeddings of a batch. ``inner``, ``inner_mean`` and ``outer`` then
+            receive its result in place of x. It is computed once a step, and so is its derivative.
 
     Example:
         >>> problem = jaxcso.CSOProblem(
@@ -70,6 +72,7 @@ class CSOProblem:
     sample_inner_batch: Callable[[chex.PRNGKey, Tree, int], Tree] | None = None
     has_aux: bool = False
     inner_count: Callable[[Tree], Any] | None = None
+    features: Callable[[Tree], Tree] | None = None
 
     def __post_init__(self) -> None:
         checks.function("sample_outer", self.sample_outer, "key", optional=True)
@@ -80,6 +83,7 @@ class CSOProblem:
         checks.function("inner_mean", self.inner_mean, "x", "xi", "etas", optional=True)
         checks.function("sample_inner_batch", self.sample_inner_batch, "key", "xi", "m", optional=True)
         checks.function("inner_count", self.inner_count, "xi", optional=True)
+        checks.function("features", self.features, "x", optional=True)
         if self.inner_count is not None and self.sample_inner_batch is None:
             raise ValueError(
                 "inner_count counts stored samples, but sample_inner_batch is None. Pass it too, or leave out "
@@ -91,6 +95,13 @@ def check_problem(problem: Any, *, samples_outer: bool = True) -> None:
     checks.instance("problem", problem, CSOProblem, "a CSOProblem; a BilevelProblem takes pzobo, itd, aid and so on")
     if samples_outer:
         checks.function("sample_outer", problem.sample_outer, "key")
+
+
+def at_features(problem: CSOProblem, x: Tree) -> tuple[CSOProblem, Tree]:
+    """The problem in its features, and their value. The functions below take such a pair."""
+    if problem.features is None:
+        return problem, x
+    return dataclasses.replace(problem, features=None), problem.features(x)
 
 
 def inner_value(problem: CSOProblem, x: Tree, xi: Tree, eta: Tree) -> Tree:
@@ -106,11 +117,14 @@ def outer_value(problem: CSOProblem, x: Tree, xi: Tree, mean: Tree) -> tuple[jax
 def require_derivative(problem: CSOProblem, x: Tree, xi: Tree, eta: Tree) -> None:
     """Refuses an inner value that moves with x in jumps, if the objective uses its mean, which moves smoothly."""
     floats, skeleton = split(x)
-    jumps = lacks_derivative(lambda floats: problem.inner(skeleton.fill(floats), xi, eta), floats)
-    if not any(jumps):
+
+    def inner(floats: Tree) -> Tree:
+        return problem.inner(at_features(problem, skeleton.fill(floats))[1], xi, eta)
+
+    if not any(jumps := lacks_derivative(inner, floats)):
         return
-    mean = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, 1.0)), problem.inner(x, xi, eta))
-    (used,) = Traced(lambda mean: outer_value(problem, x, xi, mean)[0], mean).dependencies()
+    mean = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, 1.0)), inner(floats))
+    (used,) = Traced(lambda mean: outer_value(*at_features(problem, x), xi, mean)[0], mean).dependencies()
     paths = [path for index, (path, _) in enumerate(jax.tree.leaves_with_path(mean)) if jumps[index] and index in used]
     if paths:
         raise ValueError(

@@ -14,17 +14,18 @@ import optax
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.samplers import require_fresh_draws
 from jaxcso._core import checks, hardware, trees
+from jaxcso._core.doubts import message, spoiled_by
 from jaxcso._core.partition import Tree, is_traced
 from jaxcso._core.protocol import Estimate, Estimator, Info
 from jaxcso._tracing.traced import Traced, unfused
 from jaxcso.cso._building import estimator_with_oracle
-from jaxcso.cso._oracle import CSOOracle, Loss, map_points
+from jaxcso.cso._oracle import CSOOracle, Loss, in_features, map_points
 from jaxcso.cso._pooling import cotangent_of_part, is_tally
 from jaxcso.cso._problem import CSOProblem, check_counts, check_problem
 from jaxcso.cso._sampling import check_at_a_point, draw_etas, read_etas
 
 RowSampler = Callable[[chex.PRNGKey], jax.Array]
-RowDraws = tuple[jax.Array, chex.PRNGKey, chex.PRNGKey]  # the rows, and the keys of their fresh and their first values
+RowDraws = tuple[jax.Array, chex.PRNGKey, chex.PRNGKey]  # the points, and the keys of their fresh and first values
 
 
 @jax.tree_util.register_dataclass
@@ -37,24 +38,40 @@ class TrackerState:
 
 
 class Table:
-    """n outer points, of which a step samples B, with m inner draws each."""
+    """n rows, of which a step takes B, with m inner draws each. With `rows`, the points are those of one batch."""
 
     def __init__(
         self,
         problem: CSOProblem,
         outer_points: Tree,
-        inner_samples: int,
-        outer_samples: int,
+        inner_samples: int | None,
+        outer_samples: int | None,
         sample_indices: RowSampler | None,
+        rows: Any,
+        table_size: int | None,
     ) -> None:
         check_problem(problem, samples_outer=False)
-        self.problem, self.sample_indices = problem, sample_indices
-        self.points, self.size = checks.stacked("outer_points", outer_points)
+        if (rows is None) != (table_size is None):
+            raise ValueError(
+                "rows numbers a batch's points in a table of table_size rows, but only one was given. Pass both, with "
+                "the size of the whole data set as table_size."
+            )
+        self.problem, self.rows = problem, None if rows is None else _checked_numbers(rows, table_size)
+        if self.rows is not None:
+            outer_points = np.arange(self.rows.size, dtype=np.int32) if outer_points is None else outer_points
+            inner_samples = 1 if inner_samples is None else inner_samples
+            outer_samples = self.rows.size if outer_samples is None else outer_samples
+        self.points, count = checks.stacked("outer_points", outer_points)
+        if self.rows is not None and self.rows.size != count:
+            raise ValueError(f"rows has {self.rows.size} numbers, and outer_points has {count}. Pass one for each.")
+        self.size = count if table_size is None else checks.count("table_size", table_size)
         self.inner_samples = checks.count("inner_samples", inner_samples)
         self.outer_samples = checks.count("outer_samples", outer_samples)
         check_counts(problem, self.points, self.inner_samples)
-        sizes = self.size, self.outer_samples
+        self.sample_indices, sizes = sample_indices, (count, self.outer_samples)
         self._draw_rows = _distinct_rows(*sizes) if sample_indices is None else _checked_rows(sample_indices, *sizes)
+        if self.rows is not None and sample_indices is None and self.outer_samples == count:
+            self._draw_rows = lambda key: jnp.arange(count, dtype=jnp.int32)
 
     def estimator(
         self,
@@ -69,6 +86,13 @@ class Table:
             table, seen = self._empty(oracle, x), jnp.zeros(self.size, bool)
             return TrackerState(jnp.zeros((), jnp.int32), table, seen, x if keeps_previous else None)
 
+        def step_in_features(given: CSOOracle, draws: RowDraws, x: Tree, state: TrackerState) -> Estimate:
+            oracle, z = in_features(given, x)
+            if keeps_previous:
+                state = dataclasses.replace(state, previous=in_features(given, state.previous)[1].floats)
+            gradient, state, info = step(oracle, SampledRows(self, oracle, draws, z.floats, state), z.floats, state)
+            return z.pull_back(gradient), dataclasses.replace(state, previous=x if keeps_previous else None), info
+
         estimator = estimator_with_oracle(
             name,
             {"inner_samples": self.inner_samples, "outer_samples": self.outer_samples, "rate": rate},
@@ -76,15 +100,15 @@ class Table:
             chunk_size,
             init=init,
             draw=self._draw,
-            step=lambda oracle, draws, x, state: step(oracle, SampledRows(self, oracle, draws, x, state), x, state),
+            step=step_in_features,
             samples=self._mean_samples,
             check=self._check,
             differences=keeps_previous,
         )
-        return dataclasses.replace(estimator, _tabulated=self.points)
+        return dataclasses.replace(estimator, _tabulated=self.points if self.rows is None else None)
 
     def inner_means(self, oracle: CSOOracle, x: Tree, indices: jax.Array, key: chex.PRNGKey) -> Tree:
-        """For each of these rows, the mean of m draws of its own."""
+        """For each of these points, the mean of m draws of its own."""
         problem, m = self.problem, self.inner_samples
 
         def inner_mean(x: Tree, position: jax.Array) -> Tree:
@@ -129,13 +153,14 @@ class SampledRows:
 
     def __init__(self, table: Table, oracle: CSOOracle, draws: RowDraws, x: Tree, state: TrackerState) -> None:
         self._table, self._oracle, self._state = table, oracle, state
-        self._indices, self._fresh_key, first_key = draws
+        self._points, self._fresh_key, first_key = draws
+        self._indices = self._points if table.rows is None else jnp.asarray(table.rows)[self._points]
         # If these reads could run after the writes, XLA would copy both arrays at every step. So the writes take all
         # their values from here.
         self._seen, stored, self._marks = unfused(
             lambda tree: (*self._select(tree), jnp.ones(table.outer_samples, bool)), (state.seen, state.table)
         )
-        first_values = Traced(functools.partial(table.inner_means, oracle, x, self._indices), first_key)
+        first_values = Traced(functools.partial(table.inner_means, oracle, x, self._points), first_key)
         self._inner_shapes = first_values.shapes
         self.tracked = jax.lax.cond(
             self._seen.all(), lambda: stored, lambda: self.where_seen(stored, trees.widen(first_values(first_key)))
@@ -143,7 +168,7 @@ class SampledRows:
 
     def inner(self, x: Tree) -> Tree:
         """g_i(x), on this step's fresh draws: the same ones at every x."""
-        return trees.widen(self._table.inner_means(self._oracle, x, self._indices, self._fresh_key))
+        return trees.widen(self._table.inner_means(self._oracle, x, self._points, self._fresh_key))
 
     def inner_and_jacobian(self, x: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
         """g_i(x), and the map from outer gradients at the tracked means to sum_i Jg_i(x)' grad f_i(u_i)."""
@@ -152,7 +177,8 @@ class SampledRows:
 
     def outer(self, x: Tree, means: Tree) -> Loss:
         """The mean of f_i(x, means_i) over the rows, and of its extras."""
-        pairs = (self._select(self._table.points), trees.cast_like(means, self._inner_shapes))
+        points = jax.tree.map(lambda leaf: leaf[self._points], self._table.points)
+        pairs = points, trees.cast_like(means, self._inner_shapes)
         stack = LazyStack.given(pairs, self._table.outer_samples)
         values = map_points(self._oracle, lambda x, pair: self._oracle.outer(x, *pair), x, stack)
         return jax.tree.map(functools.partial(jnp.mean, axis=0), values)
@@ -162,20 +188,21 @@ class SampledRows:
             lambda old, new: jnp.where(self._seen.reshape(-1, *[1] * (old.ndim - 1)), old, new), old_rows, new_rows
         )
 
-    def finish(self, gradient: Tree, loss: Loss, updated: Tree, previous: Any = None) -> Estimate:
+    def finish(self, gradient: Tree, loss: Loss, updated: Tree) -> Estimate:
         """The step's result, with the updated means written to the table."""
         table, state, indices, (value, extras) = self._table, self._state, self._indices, loss
-        if table.sample_indices is not None:
-            updated = _pool_repeats(table.problem, indices, updated)
-            valid = ((indices >= 0) & (indices < table.size)).all()
-            gradient, value = trees.scale(jnp.where(valid, 1.0, jnp.nan), (gradient, value))
-            indices = jnp.where(valid, indices, table.size)
+        doubts = None
+        if table.sample_indices is not None or table.rows is not None:
+            updated, count = _pool_repeats(table.problem, indices, updated), len(jax.tree.leaves(table.points)[0])
+            valid = ((indices >= 0) & (indices < table.size) & (self._points >= 0) & (self._points < count)).all()
+            doubts, indices = {"row_outside": ~valid}, jnp.where(valid, indices, table.size)
+            gradient, value = spoiled_by(doubts, (gradient, value))
         means, seen = jax.tree.map(
             lambda old, new: old.at[indices].set(new, mode="drop"), (state.table, state.seen), (updated, self._marks)
         )
         samples = table.outer_samples * (table.inner_samples + 1.0)
-        info = Info(value, samples + table.inner_samples * (~self._seen).sum(dtype=float), extras=extras)
-        return gradient, TrackerState(state.step + 1, means, seen, previous), info
+        info = Info(value, samples + table.inner_samples * (~self._seen).sum(dtype=float), doubts=doubts, extras=extras)
+        return gradient, TrackerState(state.step + 1, means, seen, None), info
 
     def _select(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda leaf: leaf[self._indices], tree)
@@ -195,6 +222,15 @@ def _pool_repeats(problem: CSOProblem, indices: jax.Array, updates: Tree) -> Tre
         return peak + jnp.log(group_mean(jnp.exp(values - peak)))
 
     return jax.tree.map(group_mean if problem.pool == "mean" else group_log_mean_exp, updates)
+
+
+def _checked_numbers(rows: Any, table_size: Any) -> Any:
+    rows, size = jnp.asarray(rows) if is_traced(rows) else np.asarray(rows), checks.count("table_size", table_size)
+    if rows.ndim != 1 or not rows.size or not jnp.issubdtype(rows.dtype, jnp.integer):
+        raise ValueError(f"rows is {checks.describe(rows)}. Pass an integer for each point of the batch.")
+    if not is_traced(rows) and (outside := rows[(rows < 0) | (rows >= size)]).size:
+        raise ValueError(f"rows has the number {outside[0]}, and table_size is {size}. {message('row_outside')}")
+    return rows.astype(np.int32)
 
 
 def _distinct_rows(rows: int, batch: int) -> RowSampler:

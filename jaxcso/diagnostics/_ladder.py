@@ -15,7 +15,7 @@ from jaxcso._backend.batching import Draws
 from jaxcso._core import hardware, trees
 from jaxcso._core.partition import Skeleton, Tree
 from jaxcso.cso._pooling import merge, pool_values
-from jaxcso.cso._problem import CSOProblem, inner_value, outer_value
+from jaxcso.cso._problem import CSOProblem, at_features, inner_value, outer_value
 from jaxcso.cso._sampling import InnerDraws, NestedSampler, real_cut
 from jaxcso.diagnostics._compare import flatten, precise_program, stack
 
@@ -94,6 +94,7 @@ def _terms(problem: CSOProblem, x: Tree, xi: Tree, etas: InnerDraws) -> jax.Arra
     A point uses the lesser of m and its count. MLMC's halves must then match the level below, and the jackknife's must
     be disjoint. Without padding they are the same two blocks.
     """
+    problem, x = at_features(problem, x)
     count, real = len(etas), jnp.maximum(etas.count, 1)
     sizes, places = 2 ** jnp.arange(count.bit_length(), dtype=jnp.int32), jnp.arange(count, dtype=jnp.int32)
     values = batching.map_items(functools.partial(inner_value, problem, x, xi), etas.filled().stack(), count)

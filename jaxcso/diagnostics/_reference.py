@@ -43,7 +43,7 @@ def given_gradient(reference: Tree, x: Tree, skeleton: Skeleton) -> np.ndarray:
 
 
 def can_be_solved(problem: BilevelProblem) -> bool:
-    return states_inner(problem) and problem.sample_inner is None and problem.sample_outer is None
+    return states_inner(problem) and problem.sample_inner is problem.sample_outer is problem.inner_state is None
 
 
 def has_steps_to_study(problem: BilevelProblem) -> bool:
@@ -65,8 +65,8 @@ class SolvedProblem:
     def at(cls, problem: BilevelProblem, x: Tree, skeleton: Skeleton) -> "SolvedProblem":
         if not can_be_solved(problem):
             raise ValueError(
-                "reference is None, and a bilevel problem with samplers, or without an inner_loss, has no default. "
-                "Pass the true gradient, or an accurate Estimator such as aid on the full data."
+                "reference is None, and a bilevel problem with samplers or an inner_state, or without an inner_loss, "
+                "has no default. Pass the true gradient, or an accurate Estimator such as aid on the full data."
             )
 
         def solve(arguments: tuple[Tree, Skeleton]) -> tuple[jax.Array, Tree, Any]:

@@ -53,6 +53,11 @@ def objective_of(problem: Any, coordinates: Coordinates, *, gradients: bool) -> 
 
 def _as_stated(problem: BilevelProblem) -> BilevelProblem:
     """With the outer loss of `epochs` over a whole pass."""
+    if problem.inner_state is not None:
+        raise ValueError(
+            "problem has an inner_state, which only a training run defines. State the run, and pass "
+            "jaxcso.itd(problem, jaxcso.InnerLoop(optimizer, steps)) in the problem's place."
+        )
     if not can_be_stated(problem):
         raise ValueError(
             "sample_inner draws at random, so the inner problem cannot be solved exactly. Draw its batches with "

@@ -178,7 +178,10 @@ class Nested(Source):
                 terms = _terms(oracle, x, xi, etas)
                 return terms[ESTIMATE] - jnp.where(plain, terms[CORRECTION], 0), {}
 
-            batch, oracle = self._nested(place, points, block).batch(drawn), CSOOracle(self._problem, None, skeleton)
+            batch, oracle = (
+                self._nested(place, points, block).batch(drawn),
+                CSOOracle(self._problem, None, skeleton.fill),
+            )
             with hardware.full_precision():
                 gradient, info = oracle.mean_gradient(loss, x, batch)
             return ravel_pytree((info.value, gradient))[0]
@@ -192,7 +195,7 @@ class Nested(Source):
 
     def _one_value(self, key: jax.Array, coordinates: Coordinates) -> jax.Array:
         sampler = NestedSampler(self._problem, 1, 4)
-        batch, oracle = sampler.batch(sampler.draw(key)), CSOOracle(self._problem, None, coordinates.skeleton)
+        batch, oracle = sampler.batch(sampler.draw(key)), CSOOracle(self._problem, None, coordinates.skeleton.fill)
         (xi, etas), x = batch.read(batch.points.take(0)), jax.tree.map(jnp.ones_like, coordinates.floats)
         return oracle.outer(x, xi, oracle.inner(x, xi, etas))[0]
 
@@ -206,7 +209,7 @@ class Nested(Source):
     def _points(
         self, place: Place, drawn: Tree, x: Tree, skeleton: Skeleton, points: int, block: int
     ) -> tuple[Callable[[Tree], Any], LazyStack]:
-        batch, oracle = self._nested(place, points, block).batch(drawn), CSOOracle(self._problem, None, skeleton)
+        batch, oracle = self._nested(place, points, block).batch(drawn), CSOOracle(self._problem, None, skeleton.fill)
         flat, unravel = ravel_pytree(x)
 
         def terms_of(point: Tree) -> Any:

@@ -6,10 +6,13 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxcso._backend.batching import map_lanes
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso.cso._problem import CSOProblem
+from jaxcso.problems._one_batch import over_a_batch
 
 
 def average_precision(
@@ -18,6 +21,7 @@ def average_precision(
     negatives: Tree,
     *,
     surrogate: Callable[[jax.Array], jax.Array] = jax.nn.sigmoid,
+    counts: tuple[int, int] | None = None,
 ) -> CSOProblem:
     r"""Minus a smooth average precision, for ranking with a rare positive class.
 
@@ -39,6 +43,9 @@ def average_precision(
         negatives: :math:`\mathcal{N}`, the negative examples, stacked in the same way.
         surrogate: :math:`\sigma`, a smooth, non-negative stand-in for the step function. With the step itself, F is
             minus the average precision.
+        counts: For a loader: the numbers of positives and of negatives in the whole data set, of which these are one
+            batch. Each example is then scored once a step, xi is a positive's position in the batch, and one inner draw
+            is the whole batch. Pass :func:`jaxcso.sox` the positives' numbers as ``rows``.
 
     Example:
         >>> positives = 1 + jax.random.normal(jax.random.key(0), (20, 3))
@@ -60,6 +67,10 @@ def average_precision(
             f"An example has shape {shapes} in positives, but {negative_shapes} in negatives. Give both one layout."
         )
 
+    if counts is not None:
+        sizes = positive_count, negative_count
+        return _on_one_batch(score, positives, negatives, surrogate, _checked_counts(counts, sizes), sizes)
+
     def sample_positive(key: chex.PRNGKey) -> Tree:
         return trees.row(positives, jax.random.randint(key, (), 0, positive_count))
 
@@ -77,11 +88,41 @@ def average_precision(
         return jnp.stack([surrogate(other - own) for other in others])
 
     def lost_precision(params: Tree, anchor: Tree, shares: jax.Array) -> jax.Array:
-        positives_above = positive_count * shares[0] + 1 - surrogate(jnp.zeros((), shares.dtype))
-        negatives_above = negative_count * shares[1]
-        # The true counts are at least 1 and 0. A small batch, or MSVR's correction, can give less, and then 0/0.
-        positives_above = jnp.where(positives_above < 0.5, 0.5, positives_above)
-        negatives_above = jnp.where(negatives_above < 0, 0, negatives_above)
-        return -positives_above / (positives_above + negatives_above)
+        own = surrogate(jnp.zeros((), shares.dtype))
+        return _lost_precision(positive_count * shares[0] + 1 - own, negative_count * shares[1])
 
     return CSOProblem(sample_positive, sample_pair, outranks, lost_precision)
+
+
+def _on_one_batch(
+    score: Callable[[Tree, Tree], Any],
+    positives: Tree,
+    negatives: Tree,
+    surrogate: Callable[[jax.Array], jax.Array],
+    counts: tuple[int, int],
+    sizes: tuple[int, int],
+) -> CSOProblem:
+    def counts_above(params: Tree) -> jax.Array:
+        """P_i and N_i, without bias. A positive is always in its own batch, so the others stand for the rest."""
+        examples = jax.tree.map(lambda *parts: jnp.concatenate(parts), positives, negatives)
+        scores = map_lanes(lambda example: checks.scalar("score", score(params, example)), examples, params)
+        above = trees.widen(jax.vmap(jax.vmap(surrogate))(scores - scores[: sizes[0], None]))
+        others = above[:, : sizes[0]].sum(1, where=~np.eye(sizes[0], dtype=bool)) / max(sizes[0] - 1, 1)
+        return jnp.stack([1 + (counts[0] - 1) * others, counts[1] * above[:, sizes[0] :].mean(1)], 1)
+
+    return over_a_batch(counts_above, sizes[0], lambda above: _lost_precision(*above))
+
+
+def _checked_counts(counts: Any, sizes: tuple[int, int]) -> tuple[int, int]:
+    if not isinstance(counts, tuple | list) or len(counts) != 2:
+        raise TypeError(f"counts is {checks.describe(counts)}. Pass (all the positives, all the negatives), as ints.")
+    if sizes[0] == 1 and counts[0] != 1:
+        raise ValueError("positives has one example, so the batch cannot show how the others rank. Pass two or more.")
+    return checks.count("counts[0]", counts[0]), checks.count("counts[1]", counts[1])
+
+
+def _lost_precision(positives_above: jax.Array, negatives_above: jax.Array) -> jax.Array:
+    # The true counts are at least 1 and 0. A small batch, or MSVR's correction, can give less, and then 0/0.
+    positives_above = jnp.where(positives_above < 0.5, 0.5, positives_above)
+    negatives_above = jnp.where(negatives_above < 0, 0, negatives_above)
+    return -positives_above / (positives_above + negatives_above)

@@ -1,30 +1,23 @@
 """Weights on the rows of a training set, and the scores that attribute test losses to them."""
 
-import dataclasses
-import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcso._backend import batching
+from jaxcso._backend.batching import map_lanes
 from jaxcso._core import checks
-from jaxcso._core.doubts import Failed, spoiled_by, throw_if_any
 from jaxcso._core.partition import Tree, is_traced
-from jaxcso._core.protocol import Estimator, Info
-from jaxcso.bilevel._indexed import epochs
-from jaxcso.bilevel._problem import BilevelProblem, without_sampler
-from jaxcso.bilevel.methods._aid import aid
-from jaxcso.bilevel.methods._itd import itd
-from jaxcso.bilevel.solvers._interface import InnerSolver
-from jaxcso.bilevel.solvers._solver import Solver
+from jaxcso.bilevel._indexed import Indexed, epochs
+from jaxcso.bilevel._problem import BilevelProblem
+from jaxcso.problems._scores import ExampleWeights, RowLosses
 
 
 def example_weights(
-    loss: Callable[[Tree, Tree], Any],
+    loss: Callable[..., Any],
     params: Tree,
     train: Tree,
     test: Tree,
@@ -33,7 +26,8 @@ def example_weights(
     shuffle: bool = True,
     groups: Any = None,
     penalty: Callable[[Tree], Any] | None = None,
-) -> "ExampleWeights":
+    state: Tree = None,
+) -> ExampleWeights:
     r"""A :class:`~jaxcso.BilevelProblem` whose x has a weight for each training row, or for each group of rows.
 
     Let :math:`\ell_i(y)` be the loss of training row :math:`i` of :math:`n` under the parameters :math:`y`. The inner
@@ -46,7 +40,7 @@ def example_weights(
     The outer loss is the mean loss over ``test``. Any estimator can tune the weights, and :func:`jaxcso.solve_inner`
     retrains under any.
 
-    Two methods of the result give **scores**: the derivative of each test row's loss :math:`L_t` in each weight, at
+    The result's methods give **scores**: the derivative of each test row's loss :math:`L_t` in each weight, at
     weights of 1, as an array (test rows, weights). Dropping a training row changes a test loss by about minus its
     score. At a minimiser of :math:`g`, where its Hessian is :math:`H`, the score is the influence function:
 
@@ -54,13 +48,18 @@ def example_weights(
 
         \frac{d L_t}{d x_i} = -\frac{1}{n} \nabla L_t^\top H^{-1} \nabla \ell_i
 
-    ``unrolled_scores(inner, key, *, max_states=None, chunk_size=None)``
+    ``unrolled_scores(inner, key, *, seeds=1, max_states=None, chunk_size=None)``
         Through the whole training run, by :func:`jaxcso.itd`. The run is that of ``solve_inner`` with the same key.
-    ``influence_scores(trained, *, damping=0.0, accuracy=None, inexact=False, chunk_size=None, ...)``
-        The influence function at trained parameters, by :func:`jaxcso.aid`, with the Hessian of all the rows. It fails
-        unless ``trained`` is within about 1% of a minimum. For a network that is not, pass ``damping`` and
-        ``inexact=True``: the formula is then taken at ``trained`` as it is, by CG to a ``tolerance`` of 1e-3 in at most
-        200 ``steps``, and fails only if CG does.
+        With more ``seeds`` it is the mean over so many runs, which differ in their order, dropout and random start.
+    ``influence_scores(trained, *, damping=0.0, accuracy=None, inexact=False, with_info=False, chunk_size=None, ...)``
+        The influence function at trained parameters, by :func:`jaxcso.aid`, with the Hessian of all the rows and the
+        model in evaluation mode. It fails unless ``trained`` is within about 1% of a minimum. For a network that is
+        not, pass ``damping="auto"`` and ``inexact=True``: the formula is then taken at ``trained`` as it is, by CG to a
+        ``tolerance`` of 1e-3 in at most 200 ``steps``, and fails only if CG does. ``with_info`` also returns an
+        :class:`~jaxcso.Info` with an entry for each test row, whose ``extras["damping"]`` is the one chosen.
+    ``check_scores(scores, inner, key, *, share=0.05, weight=0.0, subsets=20, seeds=1)``
+        Retrains on random ``subsets``, in each of which a ``share`` of the weights is moved to ``weight``, and returns
+        a :class:`ScoreCheck`: how well the scores predicted the test losses.
 
     A failure raises :class:`~jaxcso.Failed`. Under ``jit``, the scores of the test rows that failed are NaN.
 
@@ -68,8 +67,9 @@ def example_weights(
     copies of the parameters; ``chunk_size`` takes that many at a time, and repeats the shared work for each chunk.
 
     Args:
-        loss: ``loss(params, row) -> scalar``, for one row.
-        params: Where training starts.
+        loss: ``loss(params, row) -> scalar``, for one row. For dropout, ``loss(params, row, key)``: the key is new for
+            each row and step, and is ``None`` in evaluation mode, as for the test rows.
+        params: Where training starts, or a function ``params(key)`` that draws a start.
         train: A pytree of arrays that share their leading axis.
         test: The rows whose losses are to be explained or lowered, in the same form.
         batch_size: The rows of an inner batch, or ``None`` for all. A pass holds each row once. If this does not divide
@@ -77,6 +77,10 @@ def example_weights(
         shuffle: Whether each pass is in a new order, which the key decides, or in the stored one.
         groups: Each training row's group, as integers from 0. There is then one weight for each group.
         penalty: ``penalty(params) -> scalar``, such as a ridge. It has no weight.
+        state: Running statistics at the start, as of BatchNorm. The loss then takes a whole batch:
+            ``loss(params, rows, state, key) -> (losses, new_state)``, with a loss for each row, and a key of ``None``
+            in evaluation mode. A trained model is the pair ``(params, state)``. A row of weight zero still counts in
+            its batch's statistics.
 
     Example:
         The mean of three numbers is 3, and is pulled away from the test point 1 by the last of them.
@@ -90,7 +94,7 @@ def example_weights(
         Koh and Liang, `Understanding Black-box Predictions via Influence Functions
         <https://proceedings.mlr.press/v70/koh17a.html>`__, ICML 2017.
     """
-    checks.function("loss", loss, "params", "row")
+    row_losses, is_random = _on_rows(loss, state is not None)
     checks.function("penalty", penalty, "params", optional=True)
     (train, rows), (test, _) = checks.stacked("train", train), checks.stacked("test", test)
     weight_of_row, weights = _assign_weights(groups, rows)
@@ -99,100 +103,86 @@ def example_weights(
         raise ValueError(f"batch_size is {batch_size}, but train has {rows} rows. Pass {rows} or fewer.")
     batches = -(-rows // batch_size)
 
-    def row_loss(params: Tree, row: Tree) -> jax.Array:
-        return checks.scalar("loss", loss(params, row))
-
-    def row_losses(params: Tree, data: Tree) -> jax.Array:
-        return jax.vmap(lambda row: batching.call_in_lane(lambda: row_loss(params, row), params))(data)
-
-    def inner_loss(x: jax.Array, params: Tree, places: jax.Array | None) -> jax.Array:
+    def weighted(x: jax.Array, params: Tree, places: jax.Array | None, state: Tree, key: Any) -> tuple[jax.Array, Tree]:
         if (found := getattr(x, "shape", type(x).__name__)) != (weights,):
             each = "row of train" if groups is None else "group"
             raise ValueError(f"x must have one weight for each {each}, but got {found}. Pass jnp.ones({weights}).")
         if places is None:
-            total = (x[weight_of_row] * row_losses(params, train)).sum()
+            (losses, state), own = row_losses(params, train, state, key), x[weight_of_row]
         else:
-            taken = jnp.minimum(places, rows - 1)
-            losses = row_losses(params, jax.tree.map(lambda column: column[taken], train))
-            total = (jnp.where(places < rows, x[weight_of_row[taken]], 0) * losses).sum()
-        return total * (batches / rows) + (0 if penalty is None else checks.scalar("penalty", penalty(params)))
+            losses, state = row_losses(params, jax.tree.map(lambda column: column[places % rows], train), state, key)
+            own = jnp.where(places < rows, x[weight_of_row[places % rows]], 0)
+        total = (own * losses).sum() * (batches / rows)
+        return total + (0 if penalty is None else checks.scalar("penalty", penalty(params))), state
 
     # `epochs` would fill a last batch from the next pass, and the rows that came twice would get twice their score.
-    padded = epochs(jnp.arange(batches * batch_size), batch_size, shuffle=shuffle)
+    padded = None if batches == 1 else epochs(jnp.arange(batches * batch_size), batch_size, shuffle=shuffle)
+
+    def with_key(key: jax.Array, step: jax.Array) -> tuple[jax.Array | None, jax.Array]:
+        own = jax.random.fold_in(jax.random.fold_in(key, checks.LARGEST_COUNT), step)  # no pass has this number
+        return padded and padded.sample(key, step), own
+
+    def inner_loss(x: jax.Array, params: Tree, batch: Any, *running: Tree) -> Any:
+        places, key = batch if is_random else (batch, None)
+        return weighted(x, params, places, *running, key) if running else weighted(x, params, places, None, key)[0]
+
+    def evaluated_at(trained: Tree) -> tuple[BilevelProblem, Tree]:
+        if state is not None and not (isinstance(trained, tuple) and len(trained) == 2):
+            raise TypeError(f"trained is {checks.describe(trained)}. Pass (params, state), as solve_inner returns it.")
+        start, held = (trained, None) if state is None else trained
+        return BilevelProblem(
+            lambda x, params, places: weighted(x, params, places, held, None)[0],
+            inner_init=lambda x: start,
+            sample_inner=padded,
+        ), held
+
+    is_drawn = callable(params) and jax.tree.leaves(params) == [params]  # a module is callable too
     return ExampleWeights(
         inner_loss,
-        lambda x, params, batch: row_losses(params, test).mean(),
-        lambda x: params,
-        sample_inner=None if batches == 1 else padded,
-        _row_loss=row_loss,
+        lambda x, params, batch, state=None: row_losses(params, test, state, None)[0].mean(),
+        None if is_drawn else lambda x: params,
+        sample_inner=Indexed(with_key) if is_random else padded,
+        sample_init=(lambda key, x: params(key)) if is_drawn else None,
+        inner_state=None if state is None else lambda x: state,
+        _row_losses=row_losses,
+        _evaluated_at=evaluated_at,
         _test=test,
         _weights=weights,
     )
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ExampleWeights(BilevelProblem):
-    """What `example_weights` returns. Its docstring describes the methods."""
+def _on_rows(loss: Callable[..., Any], has_state: bool) -> tuple[RowLosses, bool]:
+    """The loss in its most general form, and whether it takes a key."""
 
-    _row_loss: Callable[[Tree, Tree], jax.Array]
-    _test: Tree
-    _weights: int
+    def on_batch(params: Tree, rows: Tree, state: Tree, key: jax.Array | None) -> tuple[jax.Array, Tree]:
+        result, count = loss(params, rows, state, key), len(jax.tree.leaves(rows)[0])
+        if not (isinstance(result, tuple) and len(result) == 2 and jnp.shape(result[0]) == (count,)):
+            found = result[0] if isinstance(result, tuple) else result
+            raise ValueError(
+                f"With state, loss must return (losses, new_state), but for {count} rows it began with "
+                f"{checks.describe(found)}. Return a loss for each row, and not their mean."
+            )
+        return result
 
-    def unrolled_scores(
-        self, inner: InnerSolver, key: chex.PRNGKey, *, max_states: int | None = None, chunk_size: int | None = None
-    ) -> jax.Array:
-        """Scores through the whole training run. See :func:`example_weights`."""
-        scores, _ = self._for_each_test_row(functools.partial(itd, inner=inner, max_states=max_states), key, chunk_size)
-        if not is_traced(scores) and not jnp.isfinite(scores).all():
-            message = "Some scores are not finite, so training or its derivative diverged. Lower the inner rate."
-            raise Failed(message, scores, ("not_finite",))
-        return scores
+    if has_state:
+        checks.function("loss", loss, "params", "rows", "state", "key")
+        return on_batch, True
+    takes_key = callable(loss) and checks.accepts(loss, 3) and (not checks.accepts(loss, 2) or _names_a_key(loss))
+    checks.function("loss", loss, "params", "row", *["key"] * takes_key)
 
-    def influence_scores(
-        self,
-        trained: Tree,
-        *,
-        damping: float = 0.0,
-        accuracy: float | None = None,
-        inexact: bool = False,
-        steps: int | None = None,
-        tolerance: float | None = None,
-        chunk_size: int | None = None,
-    ) -> jax.Array:
-        """The influence function at trained parameters. See :func:`example_weights`."""
-        if inexact:
-            steps, tolerance = 200 if steps is None else steps, 1e-3 if tolerance is None else tolerance
-        options: dict[str, Any] = {"steps": steps, "tolerance": tolerance, "accuracy": accuracy, "inexact": inexact}
+    def on_each(params: Tree, rows: Tree, state: None, key: jax.Array | None) -> tuple[jax.Array, None]:
+        keys = None if key is None else jax.random.split(key, len(jax.tree.leaves(rows)[0]))
+        arguments = (rows, keys) if takes_key else (rows,)
+        return map_lanes(lambda own: checks.scalar("loss", loss(params, *own)), arguments, params), None
 
-        def method(problem: BilevelProblem) -> Estimator:
-            at_trained = dataclasses.replace(problem, inner_init=lambda x: trained)
-            on_all_rows = without_sampler(at_trained, lambda _: None)
-            return aid(on_all_rows, Solver(lambda x, y0, batch: y0), damping=damping, **options)
+    return on_each, takes_key
 
-        scores, info = self._for_each_test_row(method, jax.random.key(0), chunk_size)
-        doubts = info.doubts
-        if inexact:
-            indefinite, is_finite = info.extras["negative_curvature"] > 0, jnp.isfinite(scores).all(1)
-            capped = (info.linear_capped > 0) & ~indefinite & is_finite
-            doubts = {"not_finite": ~is_finite, "negative_curvature": indefinite, "linear_capped": capped}
-            scores = jax.vmap(spoiled_by)(doubts, scores)
-        throw_if_any(doubts, "influence_scores failed for some test rows, whose scores in .result are NaN", scores)
-        return scores
 
-    def _for_each_test_row(
-        self, method: Callable[[BilevelProblem], Estimator], key: chex.PRNGKey, chunk_size: int | None
-    ) -> tuple[jax.Array, Info]:
-        """Under `vmap`, whatever does not depend on the test row is computed once."""
-        rows, ones = len(jax.tree.leaves(self._test)[0]), jnp.ones(self._weights)
-        chunk_size = min(rows, checks.optional_count("chunk_size", chunk_size) or rows)
-        state = method(self).init(ones)
-
-        def estimate(row: Tree) -> tuple[jax.Array, Info]:
-            problem = dataclasses.replace(self, outer_loss=lambda x, params, batch: self._row_loss(params, row))
-            gradient, _, info = method(problem).estimate(key, ones, state)
-            return gradient, info
-
-        return jax.lax.map(estimate, self._test, batch_size=chunk_size)
+def _names_a_key(loss: Callable[..., Any]) -> bool:
+    try:
+        return list(inspect.signature(loss).parameters)[2:3] == ["key"]
+    except ValueError:  # some built-ins have no signature
+        return False
 
 
 def _assign_weights(groups: Any, rows: int) -> tuple[jax.Array, int]:

@@ -77,9 +77,8 @@ class Loop:
         if first is not None and any(Traced(lambda items: self.estimator_of(items)._tabulated, first).dependencies()):
             raise ValueError(
                 f"make_estimator gives {self.estimator.name} points from the item, and its table would share a row "
-                "between the different points of different items. Use a method without a table, such as jackknife or "
-                "soba. For a nested problem, you can also close over all the points, and pass the item's row numbers "
-                "as sample_indices=lambda key: item[...]."
+                "between the different points of different items. Give sox or msvr the points' numbers in the whole "
+                "data set, as rows=item[...] with table_size. Or use a method without a table: jackknife or soba."
             )
         states = self.estimator_of(first).init(skeleton.fill(x)), self.optimizer.init(x)
         estimator_state, optimizer_state = jax.tree.map(strongly_typed, states)

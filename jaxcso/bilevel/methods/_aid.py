@@ -9,6 +9,7 @@ from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._checking import Checked, checked_accuracy
 from jaxcso.bilevel._constraints import space_of
+from jaxcso.bilevel._damping import checked_damping
 from jaxcso.bilevel._estimator import Step
 from jaxcso.bilevel._implicit import implicit_method
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
@@ -30,7 +31,7 @@ def aid(
     inexact: bool = False,
     step_size: optax.ScalarOrSchedule | None = None,
     hessian: str = "exact",
-    damping: float = 0.0,
+    damping: float | str = 0.0,
     warm_start: bool = False,
     tolerance: float | None = None,
     preconditioner: Preconditioner | None = None,
@@ -75,7 +76,9 @@ def aid(
         hessian: ``"exact"``, or ``"finite_difference"``, which takes first derivatives only. It moves y by about
             0.5% of ``1 + |y|`` in float32, so the loss must be near quadratic on that scale. ``info.error``, or with
             ``inexact`` ``info.linear_residual``, compares it with another step.
-        damping: :math:`\lambda`.
+        damping: :math:`\lambda`, or ``"auto"``: zero if :math:`H` is positive definite, and otherwise up to twice the
+            least that makes it so. That takes about the products of one solve, and is reported as
+            ``info.extras["damping"]``.
         warm_start: Whether v starts from the last step's, in place of zero.
         tolerance: Stop the linear solve once :math:`\|Hv - f_y\|/\|f_y\|` is this small. With a prox, only the
             free directions count. ``info.linear_capped`` is 1 if the steps run out first.
@@ -97,19 +100,19 @@ def aid(
     inner, accuracy = Newton() if inner is None else inner, checked_accuracy("aid", problem, accuracy, inexact)
     linear = LinearSolver.of(solver, steps, step_size, tolerance, preconditioner, inexact)
     linear.check_suits(problem)
-    damping = checks.positive("damping", damping, or_zero=True)
+    given_damping = checked_damping(damping, problem)
     product_batches = checks.count("product_batches", product_batches)
 
     def checked_step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, last_v: Y | None) -> Step:
         stated = InnerProblem(oracle.losses, x, differentiable=True).as_stated(batch.solve)
-        check = Checked(stated, space_of(stated, y), linear, accuracy, damping, oracle.differences)
+        check = Checked(stated, space_of(stated, y), linear, accuracy, given_damping, oracle.differences)
         if inner.warm_start:  # x may have moved the loss's domain
             y = optax.tree.where(jnp.isfinite(stated.objective(None)(y)), y, trees.cast_like(oracle.losses.start(x), y))
         at = check.minimum(inner, y, batch.solve, oracle.warm)
         found = check.hypergradient(at, lambda y: oracle.mean_outer(x, y, batch.outer), last_v, oracle.count)
         # A failed solve must not spoil the next one's start.
         y = optax.tree.where(at.has_failed, y, trees.cast_like(check.space.tree(at.end.y), y))
-        extras = check.multipliers(at)
+        extras = check.multipliers(at) | ({"damping": at.damping} if given_damping is None else {})
         if solver == "cg" and "negative_curvature" in found.doubts:
             extras["negative_curvature"] = found.doubts["negative_curvature"]
         return Step(
@@ -127,7 +130,7 @@ def aid(
     def published_step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, last_v: Y | None) -> Step:
         solution = oracle.solve(x, y, batch.solve)
         f = oracle.mean_outer(x, solution.y, batch.outer)
-        system = LinearSystem(oracle, solution, f.grad_y, batch, damping)
+        system = LinearSystem(oracle, solution, f.grad_y, batch, given_damping)
         solved = linear.solve(system, solution, last_v, oracle.count)  # Hv = f_y; both iterations are in _linear.py
         return Step(
             sub(f.grad_x, system.cross_term(solved.v)),
@@ -136,7 +139,7 @@ def aid(
             outer=f,
             linear_residual=solved.residual,
             linear_capped=solved.capped,
-            extras=solved.extras,
+            extras=solved.extras | ({"damping": system.damping} if given_damping is None else {}),
         )
 
     return implicit_method(
@@ -148,7 +151,7 @@ def aid(
         steps=linear.steps,
         step_size=step_size,
         hessian=hessian,
-        damping=damping,
+        damping="auto" if given_damping is None else given_damping,
         warm_start=warm_start,
         product_batches=product_batches,
         more_settings={

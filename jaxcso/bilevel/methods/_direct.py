@@ -37,4 +37,6 @@ def direct(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
         f = oracle.outer(x, solution.y, batch.outer)
         return Step(f.grad_x, solution, outer=f)
 
-    return build_method("direct", problem, step, solver=inner, handles_prox=True, handles_constraints=True)
+    return build_method(
+        "direct", problem, step, solver=inner, handles_prox=True, handles_constraints=True, handles_state=True
+    )

@@ -1,10 +1,13 @@
 """Iterative differentiation: the chain rule through the steps of the inner solver."""
 
 import functools
+from typing import Any
 
-import optax
+import jax.numpy as jnp
+import numpy as np
 
 from jaxcso._core import checks
+from jaxcso._core.partition import is_traced
 from jaxcso._core.protocol import Estimator
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
@@ -27,6 +30,7 @@ def itd(
     mode: str = "reverse",
     max_states: int | None = None,
     first_order: bool = False,
+    step_weights: Any = None,
 ) -> Estimator:
     r"""Iterative differentiation: the exact gradient of the outer loss after N inner steps.
 
@@ -59,6 +63,9 @@ def itd(
             at most four million.
         first_order: Treat the inner gradients as constants, as first-order MAML does. No second derivative is taken.
             A leaf of x that acts only through them, as a penalty does, is refused.
+        step_weights: :math:`N` weights, as in MAML++ or for a learnt optimizer. The objective is then
+            :math:`\sum_k w_k f(x, y_k)` for :math:`k = 1, \dots, N`, all on the step's one outer batch. They may be
+            traced. The auxiliary dict is that at :math:`y_N`.
 
     Example:
         Three steps of MAML.
@@ -78,10 +85,12 @@ def itd(
     inner.check_unrollable("itd")
     checks.choice("mode", mode, ("reverse", "forward"))
     truncate, max_states = checks.optional_count("truncate", truncate), checks.optional_count("max_states", max_states)
-    if inner.steps is None and (truncate or checkpoint or max_states or first_order):
+    if inner.steps is None and (truncate or checkpoint or max_states or first_order or step_weights is not None):
         raise ValueError(
-            "truncate, checkpoint, max_states and first_order act on steps, and a Solver shows none. Leave them out."
+            "truncate, checkpoint, max_states, first_order and step_weights act on steps, and a Solver shows none. "
+            "Leave them out."
         )
+    step_weights = None if step_weights is None else _checked_weights(step_weights, inner.steps)
     if (mode == "forward") + bool(checkpoint) + bool(max_states) > 1:
         raise ValueError('mode="forward", checkpoint and max_states are three ways to save memory. Pass one of them.')
     skipped = max(0, inner.steps - truncate) if truncate and inner.steps else 0
@@ -90,15 +99,11 @@ def itd(
             f"max_states plans every step on the host, and inner has {inner.steps:,}. Pass checkpoint=True in its "
             f"place, or truncate={_MOST_PLANNED_STEPS} or fewer."
         )
-    unrolling = Unrolling(inner, mode == "forward", skipped, checkpoint, max_states, first_order)
+    unrolling = Unrolling(inner, mode == "forward", skipped, checkpoint, max_states, first_order, step_weights)
 
     def step(oracle: BilevelOracle, batch: NamedBatches, x: X, y: Y, _: None) -> Step:
-        solution, through_y = unrolling.solve(oracle, x, batch.solve)
-        f = oracle.outer(x, solution.y, batch.outer)
-        indirect = through_y(f.grad_y)
-        return Step(
-            optax.tree.add(f.grad_x, indirect), solution, outer=f, doubts=unrolling.doubts(oracle, x, y, indirect)
-        )
+        gradient, solution, f = unrolling.differentiate(oracle, x, batch.solve, batch.outer)
+        return Step(gradient, solution, outer=f, doubts=unrolling.doubts(oracle, x, y, gradient))
 
     guards: list[_guards.Guard] = [_guards.can_unroll, _guards.warm_start_keeps_start]
     if skipped:
@@ -115,5 +120,19 @@ def itd(
         handles_prox=True,
         handles_root=True,
         handles_constraints=True,
+        handles_state=True,
         deterministic=not (inner.warm_start or skipped or first_order),
     )
+
+
+def _checked_weights(given: Any, steps: int | None) -> Any:
+    remedy = f"Pass {steps} numbers, one for the y after each inner step."
+    try:
+        weights = jnp.asarray(given, float) if is_traced(given) else np.array(given, float)
+    except (TypeError, ValueError):
+        raise TypeError(f"step_weights is {checks.describe(given)}. {remedy}") from None
+    if weights.shape != (steps,):
+        raise ValueError(f"step_weights has shape {weights.shape}, and inner makes {steps} steps. {remedy}")
+    if not is_traced(weights) and not (np.isfinite(weights).all() and weights.any()):
+        raise ValueError(f"step_weights must be finite, and not all zero. {remedy}")
+    return weights

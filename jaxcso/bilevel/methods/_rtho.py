@@ -71,13 +71,13 @@ def rtho(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
             """All N steps."""
             y, optimizer_state = skeleton.fill(s)
             resumed = dataclasses.replace(oracle, warm=WarmStart(y, optimizer_state, warm.is_new))
-            y, report = unrolling.unrolled(resumed, batch.solve, x, moved)
+            y, report = unrolling.unrolled(resumed, batch.solve, batch.outer, x, moved)
             return split((y, report.get("optimizer_state")))[0], report
 
         (y, _), Z, report = push_forward(Phi, x, (s, Z if inner.warm_start else no_response(oracle, x, y)))
         f = oracle.outer(x, y, batch.outer)
         gradient = optax.tree.add(f.grad_x, contract(Z[0], x, f.grad_y))
-        return Step(gradient, Solution(y, **report), Z if inner.warm_start else None, outer=f)
+        return Step(gradient, Solution(**report), Z if inner.warm_start else None, outer=f)
 
     def no_response(oracle: BilevelOracle, x: X, y: Y) -> Tree:
         s, entries = split((y, inner.carried_state(oracle.losses, x, y)))[0], optax.tree.size(x)
@@ -95,4 +95,5 @@ def rtho(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
         handles_prox=True,
         handles_root=True,
         handles_constraints=True,
+        handles_state=True,
     )

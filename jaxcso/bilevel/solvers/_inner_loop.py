@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import chex
 import jax
@@ -14,7 +14,7 @@ from jaxcso._core import checks, trees
 from jaxcso._core.optimizers import SIDESTEPPING, check_optimizer, contains, meant_params, paused, take_step, unpaused
 from jaxcso._core.partition import Tree, strongly_typed
 from jaxcso._tracing.traced import Traced
-from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Objective, Solution
+from jaxcso.bilevel._inner_problem import Differentiate, InnerProblem, Objective, OnBatch, Solution
 from jaxcso.bilevel._losses import Losses
 from jaxcso.bilevel._problem import BilevelProblem, X, Y
 from jaxcso.bilevel._warm_start import WarmStart
@@ -103,6 +103,7 @@ class Iterate:
     y: Y
     optimizer_state: Any
     residual: jax.Array  # kept only where features vary, to spare computing the last batch's again
+    running: Tree = None  # the `inner_state`, which is not in `y` here
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +123,8 @@ class Descent:
             return self._solve_to(self.solver.tolerance, y0)
         return self.finish(advance(self.step, self.begin(y0), 0, self.solver.steps))
 
-    def begin(self, y0: Y) -> Iterate:
+    def begin(self, start: Y) -> Iterate:
+        y0, running = self.inner.losses.stepped(start), self.inner.losses.running(start)
         state = jax.tree.map(strongly_typed, self.optimizer.init(y0))
         if self.inner.losses.problem.inner_root is not None and self._reads_value(y0, state):
             raise TypeError(
@@ -131,16 +133,27 @@ class Descent:
             )
         if self.solver.carry_state and self.warm is not None:
             y0, state = unpaused(self.warm.resumed(state), y0)
-        return Iterate(y0, state, jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype))
+        return Iterate(y0, state, jnp.zeros((), jax.eval_shape(trees.largest, y0).dtype), running)
 
     def step(self, iterate: Iterate, index: jax.Array) -> Iterate:
-        objective, residual = self.objective_at(index), iterate.residual
+        whole, join = self.objective_at(index), self.inner.losses.joined
+
+        def objective(y: Y) -> jax.Array:
+            return whole(join(y, iterate.running))
+
         y, state = self.move(objective, iterate.y, iterate.optimizer_state, *self.differentiate(objective)(iterate.y))
-        if self.inner.features_vary:
-            is_last = index == self.solver.steps - 1
-            answer = meant_params(state, y)
-            residual = jax.lax.cond(is_last, lambda: self.inner.residual(objective, answer), lambda: iterate.residual)
-        return Iterate(y, state, residual)
+        running = (
+            None if iterate.running is None else cast(OnBatch, whole).next_running(join(iterate.y, iterate.running))
+        )
+        moved = Iterate(y, state, iterate.residual, running)
+        if not self.inner.features_vary:
+            return moved
+        is_last, answer = index == self.solver.steps - 1, self.answer(moved)
+        residual = jax.lax.cond(is_last, lambda: self.inner.residual(whole, answer), lambda: iterate.residual)
+        return dataclasses.replace(moved, residual=residual)
+
+    def answer(self, iterate: Iterate) -> Y:
+        return self.inner.losses.joined(meant_params(iterate.optimizer_state, iterate.y), iterate.running)
 
     def move(self, objective: Objective, y: Y, state: Any, value: jax.Array, gradient: Y) -> tuple[Y, Any]:
         return self.take_step(self.optimizer, gradient, state, y, value=value, grad=gradient, value_fn=objective)
@@ -148,9 +161,9 @@ class Descent:
     def finish(self, iterate: Iterate) -> Solution:
         residual = iterate.residual
         if not self.inner.features_vary:
-            answer = meant_params(iterate.optimizer_state, iterate.y)
-            residual = self.inner.residual(self.objective_at(self.solver.steps - 1), answer)
-        return self.solution(iterate.y, iterate.optimizer_state, residual)
+            residual = self.inner.residual(self.objective_at(self.solver.steps - 1), self.answer(iterate))
+        solution = self.solution(iterate.y, iterate.optimizer_state, residual)
+        return dataclasses.replace(solution, y=self.inner.losses.joined(solution.y, iterate.running))
 
     def solution(self, y: Y, state: Any, residual: jax.Array, capped: jax.Array | None = None) -> Solution:
         y, state = paused(state, y)

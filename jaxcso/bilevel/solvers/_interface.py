@@ -11,7 +11,16 @@ from jaxcso._core.partition import Tree
 from jaxcso.bilevel._batches import Batches
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._losses import Losses
-from jaxcso.bilevel._problem import BilevelProblem, X, Y, can_be_stated, check_problem, is_constrained, states_inner
+from jaxcso.bilevel._problem import (
+    BilevelProblem,
+    X,
+    Y,
+    can_be_stated,
+    check_problem,
+    is_constrained,
+    refuse_state,
+    states_inner,
+)
 from jaxcso.bilevel._warm_start import WarmStart
 
 
@@ -20,6 +29,7 @@ class Stepper(Protocol):
 
     def begin(self, y0: Y) -> Any: ...
     def step(self, iterate: Any, index: jax.Array) -> Any: ...
+    def answer(self, iterate: Any) -> Y: ...
     def finish(self, iterate: Any) -> Solution: ...
 
 
@@ -70,7 +80,7 @@ class InnerSolver:
     def carried_state(self, losses: Losses, x: X, y: Y) -> Tree:
         """What a solve hands on beside y, before the first."""
         optimizer = self.optimizer_at(losses, x)
-        return optimizer.init(y) if optimizer is not None and self.carry_state else None
+        return optimizer.init(losses.stepped(y)) if optimizer is not None and self.carry_state else None
 
     def check_unrollable(self, method: str) -> None:
         if self.tolerance is not None:
@@ -81,6 +91,8 @@ class InnerSolver:
 
     def check_suits(self, problem: BilevelProblem) -> None:
         check_problem(problem, needs_inner_loss=self.follows_inner_loss)
+        if self.needs_all_data or self.solves_as_stated:
+            refuse_state(f"this {type(self).__name__}", problem)
         if is_constrained(problem) and not self.meets_constraints:
             raise TypeError(
                 f"inner is of the kind {type(self).__name__}, which would ignore inner_equalities and "
@@ -103,6 +115,8 @@ def check_solver(problem: Any, inner: Any, *, differentiated_by: str | None = No
     """`differentiated_by` names a method that needs derivatives of the inner loss."""
     kinds = "jaxcso.InnerLoop(optimizer, steps), a Newton, a ProximalGradient, a Solver or a BlackBox"
     checks.instance("inner", inner, InnerSolver, kinds)
+    if differentiated_by and isinstance(problem, BilevelProblem):
+        refuse_state(differentiated_by, problem)
     inner.check_suits(problem)
     if differentiated_by and not states_inner(problem):
         raise TypeError(

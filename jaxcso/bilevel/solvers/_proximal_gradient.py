@@ -167,6 +167,9 @@ class ProximalDescent:
     def step(self, iterate: Iterate, index: jax.Array) -> Iterate:
         return self._method(index).step(iterate)
 
+    def answer(self, iterate: Iterate) -> Y:
+        return iterate.y
+
     def _method(self, index: jax.Array | int) -> Accelerated:
         return Accelerated(
             self.inner.objective(self.batches.take(index)),

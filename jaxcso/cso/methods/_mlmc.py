@@ -13,7 +13,7 @@ from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimate, Estimator, Info
 from jaxcso.cso._building import estimator_with_oracle
-from jaxcso.cso._oracle import CSOOracle, Loss
+from jaxcso.cso._oracle import CSOOracle, Loss, in_features
 from jaxcso.cso._problem import CSOProblem
 from jaxcso.cso._sampling import Batch, InnerDraws, NestedSampler, ends
 from jaxcso.cso.methods._bsgd import plug_in
@@ -98,21 +98,22 @@ def mlmc(
 
     def add_levels(oracle: CSOOracle, draws: list[Tree], x: Tree, state: Any) -> Estimate:
         """The sum over l of D_l."""
-        terms = [_term(oracle, level, samplers[level].batch(drawn), x) for level, drawn in enumerate(draws)]
+        oracle, z = in_features(oracle, x)
+        terms = [_term(oracle, level, samplers[level].batch(drawn), z.floats) for level, drawn in enumerate(draws)]
         gradient, value = jax.tree.map(lambda *leaves: sum(leaves), *((term, info.value) for term, info in terms))
-        return gradient, state, Info(value, costs.sum(), extras=terms[0][1].extras)
+        return z.pull_back(gradient), state, Info(value, costs.sum(), extras=terms[0][1].extras)
 
     def weigh_one_level(oracle: CSOOracle, draws: tuple[jax.Array, chex.PRNGKey], x: Tree, state: Any) -> Estimate:
         """D_l/q_l, for a level l that was drawn with probability q_l."""
-        drawn_level, key = draws
+        (drawn_level, key), (oracle, z) = draws, in_features(oracle, x)
 
         def weighted(level: int) -> tuple[Tree, jax.Array, Any]:
-            term, info = _term(oracle, level, samplers[level].batch(samplers[level].draw(key)), x)
+            term, info = _term(oracle, level, samplers[level].batch(samplers[level].draw(key)), z.floats)
             return *trees.divide((term, info.value), float(probabilities[level])), info.extras
 
         branches = [functools.partial(weighted, level) for level in range(levels + 1)]
         gradient, value, extras = jax.lax.switch(drawn_level, branches)
-        return gradient, state, Info(value, jnp.asarray(costs)[drawn_level], extras=extras)
+        return z.pull_back(gradient), state, Info(value, jnp.asarray(costs)[drawn_level], extras=extras)
 
     return estimator_with_oracle(
         "mlmc",

@@ -1,6 +1,7 @@
 """MSVR: running inner means, corrected for the movement of x."""
 
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
@@ -16,12 +17,14 @@ from jaxcso.cso._table import SampledRows, Table, TrackerState
 
 def msvr(
     problem: CSOProblem,
-    outer_points: Tree,
+    outer_points: Tree = None,
     *,
-    inner_samples: int,
-    outer_samples: int,
+    inner_samples: int | None = None,
+    outer_samples: int | None = None,
     rate: optax.ScalarOrSchedule,
     sample_indices: Callable[[chex.PRNGKey], jax.Array] | None = None,
+    rows: Any = None,
+    table_size: int | None = None,
     chunk_size: int | None = None,
 ) -> Estimator:
     r""":func:`sox` with a correction for the movement of x, so that the table lags less.
@@ -45,6 +48,8 @@ def msvr(
         outer_samples: :math:`B`.
         rate: :math:`\beta`: a number in (0, 1), or a schedule.
         sample_indices: As for :func:`sox`.
+        rows: For a loader, as for :func:`sox`.
+        table_size: :math:`n`, with ``rows``.
         chunk_size: As for :func:`bsgd`.
 
     Example:
@@ -57,7 +62,7 @@ def msvr(
         <https://papers.nips.cc/paper_files/paper/2022/hash/d13ee73683fd5567e5c07634a25cd7b8-Abstract-Conference.html>`__,
         NeurIPS 2022.
     """
-    table = Table(problem, outer_points, inner_samples, outer_samples, sample_indices)
+    table = Table(problem, outer_points, inner_samples, outer_samples, sample_indices, rows, table_size)
     if problem.pool != "mean":
         raise ValueError(
             f"problem has pool={problem.pool!r}, and MSVR's correction can push a mean out of the logarithm's domain. "
@@ -76,6 +81,6 @@ def msvr(
         k = (n - batch) / (batch * (1 - beta)) + 1 - beta
         corrected = trees.add_scaled(averaged, k, optax.tree.sub(g, rows.inner(state.previous)))
         # A new row was valued at this x, and has no lag.
-        return rows.finish(gradient, loss, rows.where_seen(corrected, averaged), previous=x)
+        return rows.finish(gradient, loss, rows.where_seen(corrected, averaged))
 
     return table.estimator("msvr", step, rate, chunk_size, keeps_previous=True)

@@ -65,7 +65,7 @@ def saa(
 
     def sample_average(draws: Draws, x: Tree, skeleton: Skeleton) -> jax.Array:
         """mean_i f_{xi_i}(mean_j g_{eta_ij}(x, xi_i))."""
-        return mean_value(CSOOracle(problem, chunk_size, skeleton), plug_in, x, sampler.batch(draws))
+        return mean_value(CSOOracle(problem, chunk_size, skeleton.fill), plug_in, x, sampler.batch(draws))
 
     def objective(x: Tree) -> jax.Array:
         floats, skeleton = split_parameters(x, "x")

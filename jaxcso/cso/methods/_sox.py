@@ -1,6 +1,7 @@
 """SOX: a running inner mean for each of finitely many outer points."""
 
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
@@ -16,12 +17,14 @@ from jaxcso.cso._table import SampledRows, Table, TrackerState
 
 def sox(
     problem: CSOProblem,
-    outer_points: Tree,
+    outer_points: Tree = None,
     *,
-    inner_samples: int,
-    outer_samples: int,
+    inner_samples: int | None = None,
+    outer_samples: int | None = None,
     rate: optax.ScalarOrSchedule,
     sample_indices: Callable[[chex.PRNGKey], jax.Array] | None = None,
+    rows: Any = None,
+    table_size: int | None = None,
     chunk_size: int | None = None,
 ) -> Estimator:
     r"""For a finite sum over outer points: keeps a running inner mean for each, in place of a large batch.
@@ -47,8 +50,11 @@ def sox(
         outer_samples: :math:`B`. By default the rows of a step are distinct, and each has probability :math:`B/n`.
         rate: :math:`\beta`: a number in (0, 1], or a schedule.
         sample_indices: ``sample_indices(key)`` gives the B rows of a step. A repeated row counts in the gradient each
-            time, and is set to the mean of its updates. An index out of range raises where its value is known, and
-            under ``jit`` gives NaN and leaves the table as it was.
+            time, and is set to the mean of its updates. An index out of range fails, and leaves the table as it was.
+        rows: For a problem that is built from one batch of a loader: the row of each of its points in the whole data
+            set. A step then takes every point, with one inner draw unless ``inner_samples`` says otherwise. Without
+            ``outer_points``, xi is the point's position in the batch.
+        table_size: :math:`n`, with ``rows``: the size of the whole data set.
         chunk_size: As for :func:`bsgd`.
 
     Example:
@@ -61,7 +67,7 @@ def sox(
         Wang and Yang, `Finite-Sum Coupled Compositional Stochastic Optimization: Theory and Applications
         <https://proceedings.mlr.press/v162/wang22ak.html>`__, ICML 2022.
     """
-    table = Table(problem, outer_points, inner_samples, outer_samples, sample_indices)
+    table = Table(problem, outer_points, inner_samples, outer_samples, sample_indices, rows, table_size)
     rate_at = checks.rate("rate", rate, at_most=1)
 
     def step(oracle: CSOOracle, rows: SampledRows, x: Tree, state: TrackerState) -> Estimate:
