@@ -8,12 +8,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxcso._core import hardware
 from jaxcso._core.partition import Tree, is_key, is_traced
 from jaxcso._core.trees import size_in_bytes
 from jaxcso._tracing.callbacks import Callbacks
 from jaxcso._tracing.cpu_rewrites import speed_up
 from jaxcso._tracing.hoisting import hoisted
-from jaxcso._tracing.traced import Traced
+from jaxcso._tracing.traced import Traced, is_eager
 
 _LARGEST_EMBEDDED_BYTES = 1024  # XLA folds small constants to good effect, and takes very long over large ones
 
@@ -43,20 +44,32 @@ class Program:
             results = jax.core.eval_jaxpr(jaxpr, constants, *values, *jax.tree.leaves(argument))
             return jax.tree.unflatten(structure, results)
 
-        self.jitted = jax.jit(replay)
+        self._nested = jax.jit(replay)  # only an outermost `jit` takes options
+        self.jitted = jax.jit(replay, compiler_options=compiler_options())
         self.jitted_to_consume = jax.jit(
-            lambda data, first, *rest: replay(data, (first, *rest)), donate_argnums=1, keep_unused=True
+            lambda data, first, *rest: replay(data, (first, *rest)),
+            donate_argnums=1,
+            keep_unused=True,
+            compiler_options=compiler_options(),
         )
 
     def __call__(self, argument: Tree) -> Tree:
-        result = self.jitted(self.data, argument)
+        result = (self.jitted if is_eager() else self._nested)(self.data, argument)
         if self._callbacks.functions and is_traced(result):
             self._callbacks.keep_with_jaxpr()
         return result
 
     def consuming(self, argument: tuple[Tree, ...]) -> Tree:
         """The same call, which may reuse the memory of the argument's first entry, and so leaves that invalid."""
-        return self(argument) if is_traced((self.data, argument)) else self.jitted_to_consume(self.data, *argument)
+        return self.jitted_to_consume(self.data, *argument) if is_eager() else self(argument)
+
+
+def compiler_options() -> dict[str, Any]:
+    """Before jax 0.12, a CPU's YNNPACK can return wrong sums of large arrays, in silence. So it gets no reductions."""
+    if hardware.platform() != "cpu" or jax.version.__version_info__ >= (0, 12):
+        return {}
+    kinds = ",".join(f"LIBRARY_FUSION_TYPE_INDIVIDUAL_{name}" for name in ("DOT", "CONVOLUTION"))
+    return {"xla_cpu_experimental_ynn_fusion_type": kinds}
 
 
 def _unshared(value: Any) -> Any:

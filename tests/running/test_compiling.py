@@ -11,6 +11,7 @@ import pytest
 
 import jaxcso
 from jaxcso._backend import programs
+from jaxcso._tracing.program import Program
 from tests.support import KEY, lower_bound
 
 
@@ -167,3 +168,11 @@ def test_a_run_goes_to_the_default_device_of_the_moment(progress):
             result = jaxcso.run(estimator, SGD, 0.0, key=jax.random.key(0), steps=1, progress=progress)
         assert result.params == 1
         assert {device} == set().union(*(leaf.devices() for leaf in jax.tree.leaves(result)))
+
+
+def test_sums_of_large_arrays_are_right(optimised):
+    """jax 0.10.2's own `jit` gets the last of these wrong."""
+    rows = np.arange(32_769, dtype=np.float32)[:, None] * np.float32([1, 0, 0])
+
+    program = Program(lambda x: jax.vmap(lambda row: jnp.sum((x @ row) ** 2))(rows), jnp.eye(3), None)
+    np.testing.assert_allclose(program(jnp.eye(3)), rows[:, 0] ** 2, rtol=1e-6)
