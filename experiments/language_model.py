@@ -29,7 +29,7 @@ TOLERANCE = 0.1  # of CG. Each step is a pass over all the rows, for each test r
 
 @dataclasses.dataclass(frozen=True)
 class Settings(harness.Settings):
-    methods: tuple[str, ...] = harness.option(tuple(METHODS), "scores to compare", quick=("unrolled",))
+    scores: tuple[str, ...] = harness.option(tuple(METHODS), "to compare", quick=("unrolled",))
     seeds: int = harness.option(3, "draws of the texts, their order and the adapter", quick=1)
     model: str = harness.option("distilbert/distilgpt2", "a GPT-2's name on the hub, a folder, or tiny", quick="tiny")
     rows: int = harness.option(256, "training texts", quick=64)
@@ -72,7 +72,7 @@ def trial(settings: Settings, seed: int) -> harness.Run:
     )
 
     problem, run, scores = weighted(train, test[: settings.test_rows]), {}, {}
-    for method in settings.methods:
+    for method in settings.scores:
         with harness.Stopwatch() as watch:
             if method == "unrolled":
                 scores[method] = np.asarray(problem.unrolled_scores(adam, key))
@@ -133,7 +133,7 @@ def main(argv: list[str]) -> None:
     rows = [
         {"method": METHODS[method], "rank correlation": result.summary(method, ".3f")}
         | {"least of any test row": result.curves(f"{method}, each").min(), "seconds": result.mean(f"{method} seconds")}
-        for method in settings.methods
+        for method in settings.scores
     ]
     study.table(f"Scores against retraining, over {settings.test_rows} texts and {settings.subsets} subsets", rows)
     names = [name.removeprefix("loss: ") for name in result.runs[0] if name.startswith("loss: ")]

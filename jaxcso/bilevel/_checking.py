@@ -122,7 +122,7 @@ class Checked:
 
     @property
     def goal(self) -> Any:
-        return default_accuracy(self.landscape()) if self.accuracy is None else self.accuracy
+        return default_accuracy(self.landscape().epsilon) if self.accuracy is None else self.accuracy
 
     def minimum(self, solver: InnerSolver, y0: Y, batches: LazyStack, warm: WarmStart | None = None) -> Minimum:
         """Goes on from the solver's y. With damping, that of a user's solver is judged by the damped problem."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxcso._core import checks, trees
 from jaxcso.bilevel._problem import BilevelProblem, is_constrained
-from jaxcso.bilevel._vectors import Vector, generic, typical_size
+from jaxcso.bilevel._vectors import Vector, equilibrated, generic
 from jaxcso.bilevel.solvers._settled import FIRST_ROUNDS
 
 _MOST_STEPS = 256
@@ -46,16 +46,12 @@ def least_damping(H: Callable[[Vector], Vector], like: Vector, epsilon: float) -
     """Zero if H is positive definite. Otherwise up to twice the least, and enough for the dtype to solve the system."""
     ones = like.map(jnp.ones_like)
 
-    def equilibrate(_: jax.Array, root: Vector) -> Vector:
-        sizes = typical_size(lambda v: H(v / root) / root, root)
-        return root.map(lambda old, size: jnp.where(size > 0, old * jnp.sqrt(size), old), sizes)
-
     def is_positive(found: _Lanczos) -> jax.Array:
         return found.lowest > _FLAT_UNITS * epsilon * found.largest
 
     def look_in_own_units() -> jax.Array:
         """In raw units a soft direction looks flat. Scaling changes no eigenvalue's sign."""
-        root = jax.lax.fori_loop(0, FIRST_ROUNDS, equilibrate, ones)
+        root = equilibrated(H, ones, FIRST_ROUNDS)
         return is_positive(_extremes(lambda v: H(v / root) / root, ones, epsilon))
 
     found = _extremes(H, ones, epsilon)

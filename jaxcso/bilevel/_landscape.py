@@ -25,11 +25,11 @@ from jaxcso.bilevel._inner_problem import InnerProblem
 from jaxcso.bilevel._linear import Obstacle, conjugate_gradient
 from jaxcso.bilevel._problem import X
 from jaxcso.bilevel._products import differenced_derivatives, exact_derivatives
-from jaxcso.bilevel._vectors import Space, Vector, generic, typical_size
+from jaxcso.bilevel._vectors import Space, Vector, equilibrated, generic, rescaled, typical_size
 
 MOST_CG_STEPS = 20_000
 _RUNGS = 8
-_FLAT_UNITS = 4  # a curvature of fewer units in the last place is none
+FLAT_UNITS = 4  # a curvature of fewer units in the last place is none
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,7 +251,7 @@ class Linearised:
             goal=0.0 if tolerance is None else tolerance * (b / root).norm(),
             precondition=None if inverse is None and precondition is None else scaled_precondition,
             accuracy=accuracy,
-            flat=_FLAT_UNITS * self.landscape.product_error,
+            flat=FLAT_UNITS * self.landscape.product_error,
         )
         assert solved.obstacle is not None
         return solved.v / root, (solved.short_of_goal & ~solved.indefinite, solved.obstacle)
@@ -264,18 +264,12 @@ class Linearised:
         """Without a matrix, they take so many rounds of equilibration from `root`."""
         landscape, space = self.landscape, self.landscape.space
 
-        def rescaled(root: Vector, curvature: Vector) -> Vector:
-            return root.map(lambda old, new: jnp.where(new > space.smallest, old * jnp.sqrt(new), old), curvature)
-
-        def equilibrate(_: jax.Array, root: Vector) -> Vector:
-            return rescaled(root, typical_size(lambda v: self.H(v / root) / root, root))
-
         if space.is_small:
             basis = jnp.eye(space.size, dtype=space.dtype)
             H = batching.collect(lambda row: self.H(Vector([row])).parts[0], LazyStack.given(basis, space.size))
             root = rescaled(root, Vector([jnp.abs(jnp.diag(H))]) / root / root)
         else:
-            root = jax.lax.fori_loop(0, rounds, equilibrate, root)
+            root = equilibrated(self.H, root, rounds)
         root_of_k, ladder = root, None
         if landscape.has_prox:
             ladder = Ladder.fitted(landscape, root * root)
@@ -291,6 +285,6 @@ class Linearised:
         values, vectors = jnp.linalg.eigh(jax.vmap(column)(basis))
         largest = jnp.maximum(jnp.abs(values).max(), 1)
         # CG is left to find out whether a direction within the matrix's rounding is flat.
-        gains = 1 / jnp.where(jnp.abs(values) > _FLAT_UNITS * landscape.product_error * largest, jnp.abs(values), 1)
+        gains = 1 / jnp.where(jnp.abs(values) > FLAT_UNITS * landscape.product_error * largest, jnp.abs(values), 1)
         self.units = Units(root, root_of_k, ladder, vectors * gains @ vectors.T, values[0] / largest)
         return self

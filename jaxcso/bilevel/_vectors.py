@@ -107,3 +107,16 @@ def generic(like: Vector, seed: Any = 0) -> Vector:
 def typical_size(operator: Callable[[Vector], Vector], like: Vector) -> Vector:
     """The size of each row of a matrix, from its products with four generic vectors."""
     return jax.lax.fori_loop(0, 4, lambda seed, total: total + abs(operator(generic(like, seed))) / 2, like * 0)
+
+
+def equilibrated(H: Callable[[Vector], Vector], root: Vector, rounds: Any) -> Vector:
+    """Units in which the rows of a symmetric matrix have the size 1, from earlier ones."""
+
+    def rescale(_: jax.Array, root: Vector) -> Vector:
+        return rescaled(root, typical_size(lambda v: H(v / root) / root, root))
+
+    return jax.lax.fori_loop(0, rounds, rescale, root)
+
+
+def rescaled(root: Vector, curvature: Vector) -> Vector:
+    return root.map(lambda old, new: jnp.where(new > jnp.finfo(new.dtype).tiny, old * jnp.sqrt(new), old), curvature)

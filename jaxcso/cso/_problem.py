@@ -90,6 +90,10 @@ class CSOProblem:
                 "inner_count: a sampler of single draws never runs out."
             )
 
+    def _batch_size(self) -> int | None:
+        """If xi is a position in a batch."""
+        return None
+
 
 def check_problem(problem: Any, *, samples_outer: bool = True) -> None:
     checks.instance("problem", problem, CSOProblem, "a CSOProblem; a BilevelProblem takes pzobo, itd, aid and so on")

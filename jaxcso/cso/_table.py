@@ -58,12 +58,13 @@ class Table:
             )
         self.problem, self.rows = problem, None if rows is None else _checked_numbers(rows, table_size)
         if self.rows is not None:
-            outer_points = np.arange(self.rows.size, dtype=np.int32) if outer_points is None else outer_points
+            positions = np.arange(problem._batch_size() or self.rows.size, dtype=np.int32)
+            outer_points = positions if outer_points is None else outer_points
             inner_samples = 1 if inner_samples is None else inner_samples
             outer_samples = self.rows.size if outer_samples is None else outer_samples
         self.points, count = checks.stacked("outer_points", outer_points)
         if self.rows is not None and self.rows.size != count:
-            raise ValueError(f"rows has {self.rows.size} numbers, and outer_points has {count}. Pass one for each.")
+            raise ValueError(f"rows has {self.rows.size} numbers, and the batch has {count} points. Pass one for each.")
         self.size = count if table_size is None else checks.count("table_size", table_size)
         self.inner_samples = checks.count("inner_samples", inner_samples)
         self.outer_samples = checks.count("outer_samples", outer_samples)

@@ -48,9 +48,10 @@ def example_weights(
 
         \frac{d L_t}{d x_i} = -\frac{1}{n} \nabla L_t^\top H^{-1} \nabla \ell_i
 
-    ``unrolled_scores(inner, key, *, seeds=1, max_states=None, chunk_size=None)``
+    ``unrolled_scores(inner, key, *, at=1.0, seeds=1, max_states=None, chunk_size=None)``
         Through the whole training run, by :func:`jaxcso.itd`. The run is that of ``solve_inner`` with the same key.
         With more ``seeds`` it is the mean over so many runs, which differ in their order, dropout and random start.
+        ``at`` gives other weights to differentiate at. To predict the dropping of a large share, pass 1 - share.
     ``influence_scores(trained, *, damping=0.0, accuracy=None, inexact=False, with_info=False, chunk_size=None, ...)``
         The influence function at trained parameters, by :func:`jaxcso.aid`, with the Hessian of all the rows and the
         model in evaluation mode. It fails unless ``trained`` is within about 1% of a minimum. For a network that is

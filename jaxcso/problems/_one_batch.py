@@ -1,5 +1,6 @@
 """A nested problem whose inner means all come from one batch, in one pass of the model."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -8,6 +9,14 @@ import jax.numpy as jnp
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
 from jaxcso.cso._problem import CSOProblem
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _OneBatch(CSOProblem):
+    _points: int
+
+    def _batch_size(self) -> int:
+        return self._points
 
 
 def over_a_batch(
@@ -23,11 +32,12 @@ def over_a_batch(
             )
         return means.at[position].get(mode="fill", wrap_negative_indices=False)
 
-    return CSOProblem(
+    return _OneBatch(
         lambda key: jax.random.randint(key, (), 0, points),
         lambda key, position: None,
         inner,
         lambda means, position, mean: outer(mean),
         pool=pool,
         features=means,
+        _points=points,
     )

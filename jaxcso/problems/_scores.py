@@ -71,7 +71,8 @@ class ScoreCheck:
             if each.mean() >= _GOOD
             else f"The scores predict such changes {'only roughly' if each.mean() >= _POOR else 'poorly'}. If a weight "
             "near 1 is predicted no better, the run is too chaotic: lower its rate, or raise its batch size or Adam's "
-            "eps. Otherwise the change is too large for a derivative, and a mean over more seeds can help."
+            "eps. Otherwise the change is large for a derivative: take the scores at the subsets' mean weight, with "
+            f"at={1 + self.moves.mean():.2g}, and over more seeds."
         )
         return (
             f"Rank correlation with retraining: {each.mean():.2f} (from {each.min():.2f} to {each.max():.2f} over "
@@ -94,6 +95,7 @@ class ExampleWeights(BilevelProblem):
         inner: InnerSolver,
         key: chex.PRNGKey,
         *,
+        at: Any = 1.0,
         seeds: int = 1,
         max_states: int | None = None,
         chunk_size: int | None = None,
@@ -107,11 +109,14 @@ class ExampleWeights(BilevelProblem):
 
             return itd(dataclasses.replace(self, outer_loss=outer_loss), inner, max_states=max_states)
 
-        def of_one_run(key: jax.Array) -> jax.Array:
-            return self._for_each_test_row(method, key, chunk_size)[0]
+        def of_one_run(weights: jax.Array, key: jax.Array) -> jax.Array:
+            return self._for_each_test_row(method, weights, key, chunk_size)[0]
 
+        if jnp.shape(at) not in ((), (self._weights,)):
+            raise ValueError(f"at has shape {jnp.shape(at)}. Pass one weight for all, or {self._weights} of them.")
+        weights = jnp.full(self._weights, at, float)
         label, keys = ("unrolled", inner, max_states, chunk_size), _keys(key, seeds)
-        scores = jnp.stack([programs_of(self).call(label, of_one_run, key) for key in keys]).mean(0)
+        scores = jnp.stack([programs_of(self).call(label, of_one_run, weights, key) for key in keys]).mean(0)
         if not is_traced(scores) and not jnp.isfinite(scores).all():
             message = "Some scores are not finite, so training or its derivative diverged. Lower the inner rate."
             raise Failed(message, scores, ("not_finite",))
@@ -145,7 +150,7 @@ class ExampleWeights(BilevelProblem):
                 problem = without_sampler(dataclasses.replace(evaluated, outer_loss=outer_loss), lambda _: None)
                 return aid(problem, Solver(lambda x, y0, batch: y0), damping=amount, **options)
 
-            return self._for_each_test_row(method, jax.random.key(0), chunk_size)
+            return self._for_each_test_row(method, jnp.ones(self._weights), jax.random.key(0), chunk_size)
 
         amount = damping if is_auto else checks.positive("damping", damping, or_zero=True)
         scores, info = programs_of(self).call(("influence", chunk_size, repr(options)), at, trained, amount)
@@ -195,15 +200,15 @@ class ExampleWeights(BilevelProblem):
         return check
 
     def _for_each_test_row(
-        self, method: Callable[[Tree], Estimator], key: chex.PRNGKey, chunk_size: int | None
+        self, method: Callable[[Tree], Estimator], x: jax.Array, key: chex.PRNGKey, chunk_size: int | None
     ) -> tuple[jax.Array, Info]:
         """`method` takes a batch of one row. Under `vmap`, whatever does not depend on that row is computed once."""
-        rows, ones = len(jax.tree.leaves(self._test)[0]), jnp.ones(self._weights)
+        rows = len(jax.tree.leaves(self._test)[0])
         chunk_size = min(rows, checks.optional_count("chunk_size", chunk_size) or rows)
-        state = method(jax.tree.map(lambda column: column[:1], self._test)).init(ones)
+        state = method(jax.tree.map(lambda column: column[:1], self._test)).init(x)
 
         def estimate(row: Tree) -> tuple[jax.Array, Info]:
-            gradient, _, info = method(jax.tree.map(lambda column: column[None], row)).estimate(key, ones, state)
+            gradient, _, info = method(jax.tree.map(lambda column: column[None], row)).estimate(key, x, state)
             return gradient, info
 
         return jax.lax.map(estimate, self._test, batch_size=chunk_size if chunk_size > 1 else None)

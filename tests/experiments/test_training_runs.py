@@ -1,5 +1,6 @@
 """Attribution, distillation and the order of batches, on small generated stand-ins."""
 
+import functools
 import json
 
 import jax
@@ -9,10 +10,11 @@ import pytest
 import scipy.signal
 from matplotlib.figure import Figure
 
-from experiments import attribution, distillation
+from experiments import attribution, distillation, language_model
 from experiments.__main__ import main
 from experiments.data.ijcnn1 import Rows
 from experiments.data.mnist import Digits
+from experiments.data.newsgroups import Texts
 from experiments.data_cleaning import ijcnn1
 from experiments.models.shallow_convnet import ShallowConvNet
 
@@ -55,16 +57,11 @@ def test_the_shallow_convnet_is_the_convolution_that_it_describes():
     np.testing.assert_allclose(features[0], (pooled - pooled.mean()) / pooled.std() / np.sqrt(72), atol=1e-5)
 
 
-def test_no_explained_or_validation_image_is_trained_on(monkeypatch, tmp_path):
+def test_no_validation_image_is_trained_on(monkeypatch, tmp_path):
     numbered = Digits(np.zeros((600, 28, 28), np.uint8), np.arange(600))
-    for module in (attribution, distillation):
-        monkeypatch.setattr(module, "load_mnist", lambda _: (numbered, noisy_digits(50, 0)))
+    monkeypatch.setattr(distillation, "load_mnist", lambda _: (numbered, noisy_digits(50, 0)))
     splits = distillation.load(tmp_path)
-    for train, validation in [
-        (splits["train"], splits["validation"]),
-        attribution.load(tmp_path, 592, 8, "validation"),
-    ]:
-        assert sorted(np.concatenate([train[1], validation[1]])) == list(range(600))
+    assert sorted(np.concatenate([splits["train"][1], splits["validation"][1]])) == list(range(600))
 
 
 @pytest.mark.slow
@@ -89,11 +86,24 @@ def test_distilled_images_beat_real_ones(run, monkeypatch):
 def test_unrolled_scores_predict_retraining(run, monkeypatch):
     monkeypatch.setattr(attribution, "load_mnist", lambda _: (noisy_digits(600, 0.3), noisy_digits(20, 0.3)))
     monkeypatch.setattr(attribution, "WIDTHS", (784, 8, 10))
-    unrolled, influence, dot_product = run("attribution --passes 5 --dampings 10")
-    assert unrolled["1% dropped"] > 0.9
-    # So large a damping leaves little of the Hessian.
-    assert influence["1% dropped"] == pytest.approx(dot_product["1% dropped"], abs=0.1)
-    assert dot_product["1% dropped"] > 0
+    monkeypatch.setitem(attribution.RECIPES, "dattri", attribution.RECIPES["dattri"]._replace(passes=3))
+    gelu, dattri = run("attribution --recipes gelu dattri")
+    assert gelu["unrolled: 1% dropped"] > 0.9
+    assert gelu["centred: half dropped"] > gelu["unrolled: half dropped"] > 0
+    assert min(gelu["influence: 1% dropped"], gelu["dot-product: 1% dropped"], gelu["damping"]) > 0
+    assert dattri["centred: half removed"] > 0
+
+
+@pytest.mark.slow
+def test_a_tiny_language_model_has_scores_that_predict_retraining(run, monkeypatch):
+    words = np.random.default_rng(0).choice(["ab ", "cd ", "efg ", "h "], (200, 8))
+    texts = Texts([f"Subject: {''.join(row)}\n\nbody" for row in words], [])
+    monkeypatch.setattr(language_model, "load_texts", lambda _: (texts, texts))
+    monkeypatch.setattr(language_model.GPT2, "tiny", functools.partial(language_model.GPT2.tiny, blocks=1))
+    (result,) = run("language-model --rate 0.05")
+    assert result["unrolled"] > 0.9
+    assert result["loss: nothing"] < result["loss: pretrained"]
+    assert result["found: the corrupted rows"] == 1
 
 
 @pytest.mark.slow

@@ -171,3 +171,96 @@ def test_the_scores_of_a_diverged_run_fail():
     problem = jaxcso.problems.example_weights(lambda w, row: (w - row) ** 2, 0.0, np.array([2.0, 4.0]), np.ones(1))
     with pytest.raises(jaxcso.Failed, match="diverged"):
         problem.unrolled_scores(jaxcso.InnerLoop(optax.sgd(100.0), 50), jax.random.key(0))
+
+
+def test_the_check_reports_the_exact_effect_of_dropping_rows_from_a_mean():
+    train, test = np.arange(20.0) ** 2, np.array([500.0, -500.0])
+    problem = example_weights(lambda w, row: (w - row) ** 2 / 2, 0.0, train, test)
+    inner = jaxcso.InnerLoop(optax.sgd(1.0), 20)
+    scores = problem.unrolled_scores(inner, KEY)
+    check = problem.check_scores(scores, inner, KEY, share=0.1, weight=0.9, subsets=8)
+    assert (np.sort(check.moves, axis=1) == [0.9 - 1] * 2 + [0] * 18).all()
+    means = (1 + check.moves) @ train / (1 + check.moves).sum(1)
+    np.testing.assert_allclose(check.losses, (means[:, None] - test) ** 2 / 2, rtol=1e-5)
+    np.testing.assert_allclose([check.correlation, check.slope], 1, atol=0.02)
+    np.testing.assert_allclose(check.of(-scores).correlation, -1)
+    assert "1.00" in str(check) and "well" in str(check)
+    assert "too chaotic" in str(check.of(0 * scores))
+    for options, message in [({"share": 1}, "all the subsets would be the same"), ({"subsets": 2}, "at least 3")]:
+        with pytest.raises(ValueError, match=message):
+            problem.check_scores(scores, inner, KEY, **options)
+    with pytest.raises(ValueError, match=r"finite scores of shape \(2, 20\)"):
+        problem.check_scores(scores.T, inner, KEY)
+
+
+@pytest.mark.slow
+def test_the_check_tells_a_chaotic_run_from_a_smooth_one():
+    problem = network(16)
+
+    def correlation(rate):
+        inner = jaxcso.InnerLoop(optax.adam(rate, eps=1e-3), 150)
+        return problem.check_scores(problem.unrolled_scores(inner, KEY), inner, KEY, share=0.3, weight=0.9).correlation
+
+    assert correlation(0.003).mean() > 0.95
+    assert correlation(1.0).mean() < 0.5
+
+
+def with_dropout(params, row, key):
+    inputs = row[0] if key is None else row[0] * jax.random.bernoulli(key, 0.5, (3,)) * 2
+    return network_loss(params, (inputs, row[1]))
+
+
+def with_statistics(params, rows, mean, key):
+    centre = mean if key is None else rows[0].mean(0)
+    losses = jax.vmap(with_dropout, (None, 0, None))(params, (rows[0] - centre, rows[1]), key)
+    return losses, 0.8 * mean + 0.2 * centre
+
+
+def draw_network(key):
+    return {"hidden": jax.random.normal(key, (3, 4)), "head": jnp.ones(4) / 4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_state", [False, True])
+def test_scores_with_dropout_and_statistics_are_the_differences_of_retraining(float64, has_state):
+    loss, state = (with_statistics, jnp.zeros(3)) if has_state else (with_dropout, None)
+    problem = example_weights(loss, draw_network, TRAIN, TEST, batch_size=4, state=state)
+    inner = jaxcso.InnerLoop(optax.sgd(0.05), 9)
+    one, mean = (problem.unrolled_scores(inner, KEY, seeds=seeds) for seeds in (1, 3))
+    assert np.abs(one - mean).max() > 0.01
+    for scores, seeds in [(one, 1), (mean, 3)]:
+        check = problem.check_scores(scores, inner, KEY, share=0.3, weight=1 - 1e-6, subsets=5, seeds=seeds)
+        np.testing.assert_allclose(np.diff(check.losses, axis=0), np.diff(check.predicted, axis=0), atol=1e-11)
+        assert np.abs(np.diff(check.losses, axis=0)).max() > 1e-8
+
+    trained = jaxcso.solve_inner(problem, inner, jnp.ones(ROWS), KEY)
+    params, centre = trained if has_state else (trained, 0)
+    held = example_weights(network_loss, params, (TRAIN[0] - centre, TRAIN[1]), (TEST[0] - centre, TEST[1]))
+    options = {"damping": "auto", "inexact": True, "tolerance": 1e-9}
+    scores, info = problem.influence_scores(trained, with_info=True, **options)
+    np.testing.assert_allclose(
+        scores, held.influence_scores(params, **options | {"damping": info.extras["damping"][0]})
+    )
+
+
+def test_every_row_and_step_has_its_own_key_and_a_test_row_none():
+    def loss(w, row, key=None):
+        return w * (1.0 if key is None else jax.random.uniform(key))
+
+    problem = example_weights(loss, 0.0, np.zeros(4), np.zeros(1), batch_size=4)
+    first, both = (-4 * problem.unrolled_scores(jaxcso.InnerLoop(optax.sgd(1.0), n), KEY)[0] for n in (1, 2))
+    draws = np.concatenate([first, both - first])
+    assert len(set(draws.round(4))) == 8 and ((draws > 0) & (draws < 1)).all()
+
+
+def test_scores_at_other_weights():
+    scores = ridge(penalty=None).unrolled_scores(jaxcso.InnerLoop(optax.sgd(0.1), 5), KEY)
+    np.testing.assert_allclose(
+        ridge(penalty=None).unrolled_scores(jaxcso.InnerLoop(optax.sgd(0.2), 5), KEY, at=0.5), 2 * scores, atol=1e-6
+    )
+
+
+def test_a_loss_with_a_state_must_return_each_rows_loss():
+    problem = ridge(loss=lambda w, rows, state, key: (w.sum(), state), state=jnp.zeros(1))
+    with pytest.raises(ValueError, match="a loss for each row, and not their mean"):
+        jaxcso.solve_inner(problem, jaxcso.InnerLoop(optax.sgd(0.1), 1), jnp.ones(ROWS), KEY)

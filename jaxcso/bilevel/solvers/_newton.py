@@ -77,7 +77,7 @@ class Newton(InnerSolver):
             stated = InnerProblem(inner.losses, inner.x, differentiable=True).as_stated(batches)
             landscape = landscape_of(stated, space_of(stated, y0))
             end = settle(landscape, landscape.space.vector(y0), self.steps or MOST_STEPS)
-        doubts = first_cause(end.faults | {"rounding": end.correction > default_accuracy(landscape)})
+        doubts = first_cause(end.faults | {"rounding": end.correction > default_accuracy(landscape.epsilon)})
         failed = jnp.stack(list(doubts.values())).any()
         return Solution(trees.cast_like(landscape.space.tree(end.y), y0), end.residual, inner, failed, doubts=doubts)
 

@@ -107,7 +107,7 @@ def _correction(
     step, (curvature, falling) = here.solve(-in_domain(value, imbalance + noise), invert)
     correction = (step * root).norm() / (own + hidden / 32)
     at_rounding = ((imbalance / root).norm() <= rounding) & jnp.isinf(falling)
-    unsolved = ~at_rounding & (correction > default_accuracy(landscape))
+    unsolved = ~at_rounding & (correction > default_accuracy(landscape.epsilon))
     faults = {
         "not_finite": ~jnp.isfinite(correction),
         "kink": unsolved & now.jumped,

@@ -143,14 +143,16 @@ def _correction(here: Jacobian, now: _Progress, by_equation: bool) -> tuple[Vect
     size, floor = own + hidden, rows * (own + hidden) / landscape.space.size**0.5
     terms = row_sizes(lambda u: here.push(u * (abs(y) + abs(step))), y) + abs(imbalance) if by_equation else floor
     residual = _Residual(imbalance, left, rows, terms + floor * epsilon)
-    is_off = (abs(imbalance) - terms * default_accuracy(landscape) - floor * (ROUNDING_UNITS * epsilon)).max() > 0
+    is_off = (
+        abs(imbalance) - terms * default_accuracy(landscape.epsilon) - floor * (ROUNDING_UNITS * epsilon)
+    ).max() > 0
     correction = (step * root).norm() / size
     at_rounding = (hidden <= ROUNDING_UNITS * epsilon * size) & ~is_off
     is_multiple = (now.creeping >= _CREEPING) & ~is_capped
     faults = {
         "not_finite": ~jnp.isfinite(correction),
         "singular_jacobian": is_multiple,
-        "no_root": (is_off | (~at_rounding & (correction > default_accuracy(landscape)))) & ~is_multiple,
+        "no_root": (is_off | (~at_rounding & (correction > default_accuracy(landscape.epsilon)))) & ~is_multiple,
     }
     corrected = y + step + here.P(generic(y) / root) * (epsilon * entry)  # so that all that follows is rounded anew
     z = units.z(y, here.gradient)

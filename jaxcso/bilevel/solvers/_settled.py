@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxcso._core.protocol import Doubts
-from jaxcso.bilevel._landscape import Landscape, Linearised, Units
+from jaxcso.bilevel._landscape import Linearised, Units
 from jaxcso.bilevel._vectors import Vector, generic
 
 MOST_STEPS = 200
@@ -24,8 +24,8 @@ _CAUSES = (
 )
 
 
-def default_accuracy(landscape: Landscape) -> float:
-    return 1e-3 if landscape.epsilon > 1e-10 else 1e-6
+def default_accuracy(epsilon: float) -> float:
+    return 1e-3 if epsilon > 1e-10 else 1e-6
 
 
 def first_cause(flags: Doubts) -> Doubts:
