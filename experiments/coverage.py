@@ -33,9 +33,7 @@ class Settings(harness.Settings):
 def build(problem: str, units: str) -> tuple[Known, np.ndarray, Any]:
     known = PROBLEMS[problem]()
     scales = UNITS[: len(known.start)] if units == "other" else np.ones(len(known.start))
-    built = known.build(lambda x: x / scales)
-    # An estimator keeps its compiled programs from seed to seed.
-    return known, scales, jaxcso.aid(built) if isinstance(built, jaxcso.BilevelProblem) else built
+    return known, scales, known.build(lambda x: x / scales)  # it keeps its compiled programs from seed to seed
 
 
 def trial(settings: Settings, seed: int, *, problem: str, units: str) -> harness.Run:

@@ -3,19 +3,42 @@
 import argparse
 import importlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 
 from experiments import harness
-from experiments.benchmark import memory, scaling, unrolling
-from experiments.benchmark.timing import Row, compare
+from experiments.benchmark import accelerator, checked, memory, scaling, unrolling
+from experiments.benchmark.timing import Row, compare, race
 from experiments.harness import formats, provenance
 
-WORKLOADS = ("logistic", "sine", "representation", "lasso", "lenet", "newsgroups", "convolution", "wide", "loader")
-MEASUREMENTS = scaling.PARTS | memory.PARTS | unrolling.PARTS
-PARTS = (*WORKLOADS, *MEASUREMENTS)
-PEERS = ("equinox", "torch", "torchopt", "jaxopt", "optimistix")
+WORKLOADS = (
+    "logistic",
+    "sine",
+    "representation",
+    "lasso",
+    "lenet",
+    "newsgroups",
+    "convolution",
+    "wide",
+    "loader",
+    "raw-columns",
+    "real-models",
+)
+MEASUREMENTS = scaling.PARTS | checked.PARTS | memory.PARTS | unrolling.PARTS
+PARTS = ("answers", *WORKLOADS, *MEASUREMENTS, "accelerator")
+PEERS = (
+    "equinox",
+    "torch",
+    "torchopt",
+    "jaxopt",
+    "optimistix",
+    "pyblp",
+    "huggingface_hub",
+    "safetensors",
+    "tokenizers",
+)
 
 
 def main(argv: list[str]) -> None:
@@ -30,29 +53,39 @@ def main(argv: list[str]) -> None:
     options.out.mkdir(parents=True, exist_ok=True)
 
     tables: dict[str, list[Row]] = {}
-    for part in options.parts or (WORKLOADS[:1] if options.quick else PARTS):
+    commit = provenance.commit()
+    parts = options.parts or (WORKLOADS[:1] if options.quick else PARTS)
+    for name, table in (each for part in parts for each in measure(part, options.data_dir, 3 if options.quick else 7)):
+        tables[name] = table
+        shown = [{name: value for name, value in row.items() if name != "ratios"} for row in table]
+        print(f"\n{name}\n{formats.format_table(shown)}", flush=True)
+        peers = {name: getattr(sys.modules[name], "__version__", "") for name in PEERS if name in sys.modules}
+        report = {"commit": commit, "versions": provenance.versions() | peers, "hardware": provenance.hardware()}
+        formats.write_json(options.out / "benchmark.json", formats.plain(report | {"tables": tables}, 4))
+    every_row = [row for table in tables.values() for row in table]
+    if rows := [row for row in every_row if "ratios" in row]:
+        plot(rows, options.out / "benchmark.png")
+    if failed := [row["check"] for row in every_row if not row.get("passed", True)]:
+        sys.exit(f"error: these checks failed on this device: {'; '.join(failed)}")
+
+
+def measure(part: str, data_dir: Path | None, rounds: int) -> Iterator[tuple[str, list[Row]]]:
+    if part == "accelerator":
+        yield from accelerator.tables(rounds)
+        return
+    try:
         # Accelerators round products by default, and each library in its own way.
         with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
-            tables[part] = measure(part, options.data_dir, rounds=3 if options.quick else 7)
-        shown = [{name: value for name, value in row.items() if name != "ratios"} for row in tables[part]]
-        print(f"\n{part}\n{formats.format_table(shown)}", flush=True)
-        peers = {name: getattr(sys.modules[name], "__version__", "") for name in PEERS if name in sys.modules}
-        report = {"versions": provenance.versions() | peers, "hardware": provenance.hardware(), "tables": tables}
-        formats.write_json(options.out / "benchmark.json", formats.plain(report, 4))
-    if rows := [row for table in tables.values() for row in table if "ratios" in row]:
-        plot(rows, options.out / "benchmark.png")
-
-
-def measure(part: str, data_dir: Path | None, rounds: int) -> list[Row]:
-    try:
-        if part in MEASUREMENTS:
-            return MEASUREMENTS[part](rounds)
-        workloads = importlib.import_module(f"{__name__}.{part}").workloads(data_dir)
-        return [row for workload in workloads for row in compare(workload, rounds)]
+            if part in MEASUREMENTS:
+                rows = MEASUREMENTS[part](rounds)
+            else:
+                workloads = importlib.import_module(f"{__name__}.{part.replace('-', '_')}").workloads(data_dir)
+                rows = [row for each in workloads for row in (race if part == "answers" else compare)(each, rounds)]
     except ModuleNotFoundError as error:
         if error.name not in PEERS:
             raise
         sys.exit(f"error: the {part} benchmark needs {error.name}; install it with: pip install '.[benchmarks]'")
+    yield part, rows
 
 
 def plot(rows: list[Row], path: Path) -> None:

@@ -14,7 +14,7 @@ import jaxcso
 from experiments import invariant_logistic, sine_maml
 from experiments.benchmark import logistic, sine
 from experiments.benchmark.contenders import KEY
-from experiments.benchmark.timing import Row, paired, peak_megabytes, seconds, spread
+from experiments.benchmark.timing import Row, cold, paired, peak_megabytes, spread
 
 SGD = optax.sgd(1e-3)
 LOGISTIC = invariant_logistic.build_problem(1.0)
@@ -99,13 +99,8 @@ def with_leaves(method: Callable[..., jaxcso.Estimator], leaves: int, **options:
     return lambda: jaxcso.run(estimator, optax.sgd(1 / leaves / 100), 0.0, key=KEY, steps=10)
 
 
-def first(train: Callable[[], Any]) -> float:
-    jax.clear_caches()
-    return seconds(train)
-
-
 def many_leaves(rounds: int) -> list[Row]:
-    return [{"first call": "aid, 1,000 leaves", "seconds": f"{first(with_leaves(AID_CG, 1000)):.0f}"}]
+    return [{"first call": "aid, 1,000 leaves", "seconds": f"{cold(with_leaves(AID_CG, 1000))[0]:.0f}"}]
 
 
 def first_calls(rounds: int) -> list[Row]:
@@ -129,7 +124,7 @@ def first_calls(rounds: int) -> list[Row]:
     }
     rows = []
     for name, build in comparisons.items():
-        times = np.array([[first(train) for train in build()] for _ in range(rounds)])
+        times = np.array([[cold(train)[0] for train in build()] for _ in range(rounds)])
         medians = " and ".join(f"{value:.2f}" for value in np.median(times, axis=0))
         rows.append({"first call": name, "seconds": medians, "ratio": spread(times[:, 0] / times[:, 1])})
     return rows

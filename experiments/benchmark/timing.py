@@ -45,6 +45,8 @@ def compare(workload: Workload, rounds: int) -> list[Row]:
             "set-up, s": f"{max(0, first_calls[index] - np.median(times[:, index])):.1f}",
             "peak MB": peak_megabytes(contender.train),
         }
+        if contender.train is contender.gradient:  # the check has compiled it
+            del row["set-up, s"]
         if index:
             ratios = per_step[:, index] / per_step[:, 0]
             row |= {"jaxcso is faster by": spread(ratios), "gradient differs by": f"{differences[index]:.0e}"}
@@ -97,3 +99,34 @@ def peak_megabytes(function: Callable[[], Any]) -> str:
     before = read("VmRSS")
     jax.block_until_ready(function())
     return f"{max(0, read('VmHWM') - before) / 1024:.1f}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    name: str
+    contenders: dict[
+        str, Callable[[], float]
+    ]  # jaxcso first. Each builds its problem anew, and returns the loss reached
+    tolerance: float | None  # by which a peer's loss may differ. None if it may be higher by any amount
+
+
+def cold(function: Callable[[], Any]) -> tuple[float, Any]:
+    """The seconds of a call with nothing compiled, and its result."""
+    jax.clear_caches()
+    results = []
+    return seconds(lambda: results.append(jax.block_until_ready(function()))), results[0]
+
+
+def race(task: Task, rounds: int) -> list[Row]:
+    """Cold calls. jaxcso's loss must be no higher than any peer's."""
+    times, losses = np.transpose([[cold(each) for each in task.contenders.values()] for _ in range(rounds)], (2, 0, 1))
+    excess = losses[0] / losses[0, 0] - 1
+    if not (excess.min() >= -1e-5 and (task.tolerance is None or excess.max() <= task.tolerance)):
+        raise AssertionError(f"{task.name}: the contenders reach other losses, {losses[0]}")
+    rows: list[Row] = []
+    for index, name in enumerate(task.contenders):
+        ratios = times[:, index] / times[:, 0]
+        rows.append({"workload": task.name, "contender": name, "seconds": f"{np.median(times[:, index]):.3g}"})
+        rows[-1] |= {"loss": f"{losses[0, index]:.6g}"}
+        rows[-1] |= {"jaxcso is faster by": spread(ratios), "ratios": ratios.tolist()} if index else {}
+    return rows

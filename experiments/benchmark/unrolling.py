@@ -67,7 +67,6 @@ def speed(rounds: int) -> list[Row]:
     rows = timing.compare(workload, rounds)
     for row, program in zip(rows, programs.values(), strict=True):
         row["compiled MB"] = round(program.memory_analysis().temp_size_in_bytes / 1e6, 1)
-        del row["set-up, s"]  # they were compiled above
     return rows
 
 

@@ -24,22 +24,12 @@ def loss(weights: Any, draws: Any, relu: Any = jax.nn.relu) -> Any:
     return ((score(weights, copies, relu).mean(1) - points[:, 0]) ** 2).mean()
 
 
-def trio(width: int, samples: int, steps: int) -> list[Contender]:
+def contenders_for(width: int, samples: int, steps: int, with_torch: bool = True) -> list[Contender]:
     """There are `samples` outer points, each with as many inner draws."""
-    import torch
-
-    from experiments.benchmark import pytorch
 
     def draw(key: jax.Array) -> tuple[jax.Array, jax.Array]:
         noise = jax.random.normal(key, (samples, 1 + samples, INPUTS))
         return noise[:, 0], noise[:, :1] + noise[:, 1:]
-
-    def draw_in_pytorch() -> tuple[Any, Any]:
-        noise = torch.randn(samples, 1 + samples, INPUTS)
-        return noise[:, 0], noise[:, :1] + noise[:, 1:]
-
-    def gradient_in_pytorch(weights: Any, draws: Any) -> Any:
-        return torch.autograd.grad(loss(weights, draws, torch.relu), weights)
 
     problem = jaxcso.CSOProblem(
         sample_outer=lambda key: jax.random.normal(key, (INPUTS,)),
@@ -52,17 +42,35 @@ def trio(width: int, samples: int, steps: int) -> list[Contender]:
     points, copies = (part[:1] for part in draw(contenders.KEY))
     checked = jaxcso.bsgd(contenders.with_draws(problem, points[0], copies[0]), inner_samples=samples)
     timed = jaxcso.bsgd(problem, inner_samples=samples, outer_samples=samples)
-    train, shared = contenders.scan_trainer(jax.grad(loss), draw, OPTIMIZER, steps), pytorch.tensors((points, copies))
+    train = contenders.scan_trainer(jax.grad(loss), draw, OPTIMIZER, steps)
     return [
         contenders.library(timed, OPTIMIZER, x0, steps, checked),
         Contender(
             "hand-written scan", lambda: train(x0, contenders.KEY), steps, lambda: jax.grad(loss)(x0, (points, copies))
         ),
-        pytorch.contender(
-            "PyTorch", gradient_in_pytorch, draw_in_pytorch, shared, lambda x: torch.optim.SGD(x, RATE), x0, steps
-        ),
+        *([in_pytorch(x0, (points, copies), samples, steps)] if with_torch else []),
     ]
 
 
+def in_pytorch(x0: Any, shared: Any, samples: int, steps: int) -> Contender:
+    import torch
+
+    from experiments.benchmark import pytorch
+
+    def draw_in_pytorch() -> tuple[Any, Any]:
+        noise = torch.randn(samples, 1 + samples, INPUTS)
+        return noise[:, 0], noise[:, :1] + noise[:, 1:]
+
+    def gradient_in_pytorch(weights: Any, draws: Any) -> Any:
+        return torch.autograd.grad(loss(weights, draws, torch.relu), weights)
+
+    shared = pytorch.tensors(shared)
+    return pytorch.contender(
+        "PyTorch", gradient_in_pytorch, draw_in_pytorch, shared, lambda x: torch.optim.SGD(x, RATE), x0, steps
+    )
+
+
 def workloads(data_dir: Path | None) -> list[Workload]:
-    return [Workload("BSGD, wide network", trio(1024, 128, 1 if jax.default_backend() == "cpu" else 200), 1e-3)]
+    return [
+        Workload("BSGD, wide network", contenders_for(1024, 128, 1 if jax.default_backend() == "cpu" else 200), 1e-3)
+    ]

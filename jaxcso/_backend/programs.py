@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from jaxcso._backend import mesh, sharding
 from jaxcso._core import hardware
-from jaxcso._core.partition import Skeleton, Tree, is_traced, split
+from jaxcso._core.partition import Skeleton, Tree, is_array, is_traced, split
 from jaxcso._tracing.program import Program
 from jaxcso._tracing.traced import is_eager
 
@@ -36,8 +36,11 @@ class Programs(dict[Hashable, Program]):
         self, label: Hashable, function: Callable[[Tree], Tree], example: Tree, devices: Mesh | None = None
     ) -> Program:
         """`label` must tell `function` from the others here."""
-        placing = devices, mesh.free_axes(), hardware.platform(), *map(sharding.sharding_of, jax.tree.leaves(example))
-        key = label, *placing, _signature.eval_shape(example)
+        leaves = jax.tree.leaves(example)
+        placing = devices, mesh.free_axes(), hardware.platform(), *map(sharding.sharding_of, leaves)
+        # A call takes a fifth of the time of `eval_shape`, but it runs on the arguments' devices.
+        can_run = not any(placing[:2] + placing[3:]) and is_eager() and all(map(is_array, leaves))
+        key = label, *placing, (_signature if can_run else _signature.eval_shape)(example)
         with mesh.taking(sharding.axes_of(example)):
             program = self.pop(key, None) or Program(function, example, devices)
         if not is_traced(program.data):  # a traced value must not outlive its transformation

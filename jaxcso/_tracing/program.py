@@ -35,6 +35,7 @@ class Program:
         embedded = [None if large else value for value, large in zip(constants, passed, strict=True)]
         structure = jax.tree.structure(traced.shapes)
         self.shapes = traced.shapes
+        self.chunk_length = 1  # for a loop's program: the steps that one call last had time for
         self.data = [on_device(value, mesh) for value, large in zip(constants, passed, strict=True) if large]
         self.data += [on_device(value, mesh) for value in lifted]
 

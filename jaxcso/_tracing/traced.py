@@ -141,6 +141,11 @@ def unfused(function: Callable[[Tree], Tree], argument: Tree) -> Tree:
     return jax.lax.cond(always, traced, lambda _: trees.zeros(traced.shapes), argument)
 
 
+def read_apart(read: Callable[[Tree], Tree], table: Tree) -> Tree:
+    """read(table), on any device. Fused into a kernel that runs after a write, it would make XLA copy the table."""
+    return unfused(read, table) if hardware.platform() == "cpu" else jax.lax.optimization_barrier(read(table))
+
+
 def without_derivative(function: Callable[[Tree], Tree], argument: Tree) -> Tree:
     """function(argument) as a constant, also in what it closes over. So it may hold a host call or a while loop."""
     traced = Traced(function, argument)
@@ -172,4 +177,4 @@ def is_eager() -> bool:
     """Whether a call made now is outside `jit`, `vmap`, `grad` and the like, and may be compiled."""
     now = core.get_opaque_trace_state()
     with jax.core.eval_context():
-        return now == core.get_opaque_trace_state() and not jax.config.values["jax_disable_jit"]
+        return now == core.get_opaque_trace_state() and not jax.config.jax_disable_jit  # type: ignore[attr-defined]

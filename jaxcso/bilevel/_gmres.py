@@ -74,7 +74,7 @@ def gmres(operator: Operator, b: Tree, steps: Any, start: Tree = None, *, goal: 
     residual, no = flat_b if start is None else flat_b - times(v), jnp.array(False)
     first = _Cycles(jnp.int32(0), v, residual, jnp.zeros_like(size), no, no)
     last = jax.lax.while_loop(lambda now: (now.taken < steps) & ~is_solved(now) & ~now.is_stalled, cycle, first)
-    v = last.v * jnp.where(jnp.isfinite(last.residual).all(), unit, jnp.nan)
+    v = last.v * jnp.where(jnp.isfinite(last.residual).all(), size, jnp.nan)
     return Solved(unravel(v), ~is_solved(last), last.is_flat & ~is_solved(last))
 
 

@@ -63,7 +63,9 @@ class Jacobian(Linearised):
         if inverse is None:
             # A residual bounds the error only through the condition number, so it is taken to the accuracy's square.
             goal = jnp.maximum(accuracy**2, 0 if tolerance is None else tolerance) * (b / of_b).norm()
-            w, is_short, is_flat, _ = gmres(operator, left, steps, goal=goal, flat=_FLAT_UNITS * self.landscape.epsilon)
+            w, is_short, is_flat, *_ = gmres(
+                operator, left, steps, goal=goal, flat=_FLAT_UNITS * self.landscape.epsilon
+            )
         else:
             w = Vector([left.parts[0] @ inverse if transposed else inverse @ left.parts[0]])
             is_short = is_flat = self.units.least_curvature == 0

@@ -32,6 +32,7 @@ class Solved(NamedTuple):
     short_of_goal: jax.Array
     indefinite: jax.Array  # whether CG stopped at an obstacle
     obstacle: Obstacle | None = None
+    taken: jax.Array | None = None  # by CG
 
 
 class _Watch(NamedTuple):
@@ -136,7 +137,7 @@ def conjugate_gradient(
         obstacle = Obstacle(direction, last.watch.curvature * share**2, size * last.weighted_square * share)
     v = trees.scale(jnp.where(jnp.isfinite(last.square), size, jnp.nan), v)
     v = packing.unpack(v if start is None else optax.tree.add(start, v))
-    return Solved(v, ~is_solved(last), last.indefinite, obstacle)
+    return Solved(v, ~is_solved(last), last.indefinite, obstacle, last.taken)
 
 
 def fixed_point(

@@ -17,7 +17,7 @@ from jaxcso._core import checks, hardware, trees
 from jaxcso._core.doubts import message, spoiled_by
 from jaxcso._core.partition import Tree, is_traced
 from jaxcso._core.protocol import Estimate, Estimator, Info
-from jaxcso._tracing.traced import Traced, unfused
+from jaxcso._tracing.traced import Traced, read_apart
 from jaxcso.cso._building import estimator_with_oracle
 from jaxcso.cso._oracle import CSOOracle, Loss, in_features, map_points
 from jaxcso.cso._pooling import cotangent_of_part, is_tally
@@ -156,9 +156,8 @@ class SampledRows:
         self._table, self._oracle, self._state = table, oracle, state
         self._points, self._fresh_key, first_key = draws
         self._indices = self._points if table.rows is None else jnp.asarray(table.rows)[self._points]
-        # If these reads could run after the writes, XLA would copy both arrays at every step. So the writes take all
-        # their values from here.
-        self._seen, stored, self._marks = unfused(
+        # The writes take all their values from here, so that they must wait for the reads.
+        self._seen, stored, self._marks = read_apart(
             lambda tree: (*self._select(tree), jnp.ones(table.outer_samples, bool)), (state.seen, state.table)
         )
         first_values = Traced(functools.partial(table.inner_means, oracle, x, self._points), first_key)

@@ -23,6 +23,7 @@ class Point(NamedTuple):
     state: Any = None  # of the estimator
     accuracy: float = 0.0  # of the gradient, relative to its terms, if the estimator measures it
     extras: Any = None
+    solved: Any = None  # of the host's Newton's method
 
     @classmethod
     def failed(cls, x: np.ndarray, doubts: tuple[str, ...], parts: int = 1) -> "Point":

@@ -1,6 +1,7 @@
 """A deterministic objective as a function on the host, with warm starts."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,15 @@ from jaxcso._backend.programs import Programs
 from jaxcso._core import doubts
 from jaxcso._core.partition import Tree, strongly_typed
 from jaxcso._core.protocol import Estimator, checked_estimate
+from jaxcso.bilevel._problem import BilevelProblem
+from jaxcso.bilevel.solvers._settled import default_accuracy
 from jaxcso.minimizing._coordinates import Coordinates
 from jaxcso.minimizing._descent import Point
+from jaxcso.minimizing._inverses import Unsure
+from jaxcso.minimizing._smooth import Smooth, is_ordinary
 
 _LOOSE = 0.03  # the accuracy of a gradient far from the minimum
+_MOST_UNSURE = 6  # trial points that the host's Newton's method may give up on, before `aid` takes over
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Exact:
 
     make: Callable[[Any], Estimator]  # from the accuracy that is wanted, which it may ignore
     programs: Programs
+    problem: BilevelProblem | None = None  # if the estimator is its `aid`
 
 
 class Objective:
@@ -31,7 +38,7 @@ class Objective:
 
     def __init__(self, exact: Exact, coordinates: Coordinates, x0: np.ndarray, key: jax.Array) -> None:
         self._coordinates, skeleton = coordinates, coordinates.skeleton
-        self._tight = 1e-3 if coordinates.epsilon > 1e-10 else 1e-6
+        self._tight = default_accuracy(coordinates.epsilon)
         self.is_loose, self._can_tighten, self.cost = True, True, 0.0
         self.best: Point | None = None
 
@@ -50,17 +57,54 @@ class Objective:
 
         floats, self._key = coordinates.as_floats(x0), key
         self._first_state = exact.programs.find("minimize: start", start, (floats, skeleton))((floats, skeleton))
-        self._estimate = exact.programs.find("minimize: estimate", estimate, self._arguments(x0, _LOOSE))
+        self._find_estimate = functools.partial(exact.programs.find, "minimize: estimate", estimate)
+        self._smooth, self._unsure, self._has_tested = None, 0, False
+        if exact.problem is not None and is_ordinary(exact.problem, floats, self._first_state.y_floats):
+            self._smooth = Smooth(exact.problem, exact.programs, coordinates, self._first_state)
+            self._unsure_cause = "no_minimum" if exact.problem.inner_root is None else "no_root"
+
+    @functools.cached_property
+    def _estimate(self) -> Any:
+        return self._find_estimate(self._arguments(self._coordinates.start, _LOOSE))
 
     def __call__(self, x: np.ndarray) -> Point:
         x = self._coordinates.rounded(x)
-        point = self._at(x, self._tight if self._can_tighten and not self.is_loose else _LOOSE)
+        point = self._on_host(x) or self._at(x, self._tight if self._can_tighten and not self.is_loose else _LOOSE)
         if point.doubts == ("rounding",) and self._can_tighten and not self.is_loose:
             # The error of the minimum is measured, so a noisy gradient only widens it.
             self._can_tighten, point = False, self._at(x, _LOOSE)
         if not point.doubts and (self.best is None or point.value < self.best.value):
             self.best = point
         return point
+
+    @property
+    def work(self) -> int:
+        """The steps of CG so far, where they are known."""
+        return 0 if self._smooth is None else self._smooth.work
+
+    def _on_host(self, x: np.ndarray) -> Point | None:
+        if self._smooth is None:
+            return None
+        best, self.cost = self.best, 1.0
+
+        def is_enough(value: float, shift: float, gradient: np.ndarray, moved: float) -> bool:
+            gap = abs(value - (best.value if best else 0))
+            is_higher = best is not None and value > best.value  # then little more than that is asked of the point
+            share = 10 * _LOOSE if is_higher else _LOOSE
+            return self.is_loose and moved < share * np.linalg.norm(gradient) and shift < share * gap
+
+        try:
+            tests = best is None or not (self.is_loose or self._has_tested)  # at the start, and near the end
+            solved = self._smooth.solve(x, best and best.solved, is_enough, tests_derivatives=tests)
+        except Unsure:
+            self._unsure += 1
+            if best is not None and self._unsure <= _MOST_UNSURE:
+                return Point.failed(x, (self._unsure_cause,))
+            self._smooth = None
+            return None
+        self._has_tested |= not self.is_loose
+        state = dataclasses.replace(self._first_state, y_floats=solved.y_floats)
+        return Point(x, np.array([solved.value]), solved.gradient[None], (), state, solved.error, solved.extras, solved)
 
     def _arguments(self, x: np.ndarray, accuracy: float) -> Tree:
         state = self._first_state if self.best is None else self.best.state

@@ -51,7 +51,7 @@ def minimize(
         problem: A :class:`CSOProblem`; a :class:`BilevelProblem` whose ``sample_inner`` is absent or from
             :func:`epochs`; or an estimator that is not ``stateful``, such as :func:`itd`, or :func:`over_tasks` on
             folds or on drawn tasks. Of :func:`bsgd`, :func:`jackknife` and :func:`mlmc`, only the problem is used. A
-            second call with the same estimator or ``CSOProblem`` reuses what the first has compiled.
+            second call with the same problem or estimator reuses what the first has compiled.
         x0: The start: a pytree. Leaves that are not floats pass through unchanged.
         key: A JAX key, for a sampled problem. By default ``jax.random.key(0)``.
         tolerance: The ``error`` to stop at: a number, or a tree like ``x0``. ``None`` or infinity leaves an entry out.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcso._backend.programs import Programs, programs_of
+from jaxcso._backend.programs import programs_of
 from jaxcso._backend.samplers import draws_at_random
 from jaxcso._core import checks
 from jaxcso._core.protocol import Estimator
@@ -39,7 +39,7 @@ def objective_of(problem: Any, coordinates: Coordinates, *, gradients: bool) -> 
     if isinstance(problem, BilevelProblem):
         stated = _as_stated(problem)
         if not (draws_at_random(stated.sample_outer) or draws_at_random(stated.sample_init)):
-            return Exact(lambda accuracy: aid(stated, accuracy=accuracy), Programs())
+            return Exact(lambda accuracy: aid(stated, accuracy=accuracy), programs_of(problem), stated)
         problem = aid(stated, product_batches=_OUTER_BATCHES if draws_at_random(stated.sample_outer) else 1)
     if problem.deterministic or not _uses_key(problem, coordinates):
         return Exact(lambda accuracy: problem, programs_of(problem))

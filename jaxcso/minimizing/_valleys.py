@@ -49,11 +49,15 @@ def descend_roughly(walk: Walk, point: Point) -> tuple[Point, Limited]:
 
 
 def lower_valley(walk: Walk, point: Point) -> Point | None:
-    """The floor of a lower valley nearby, along an axis. An entry that has kept its sign may need it, and keeps it."""
-    start, kept = walk.first, walk.objective.best
+    """The floor of a lower valley nearby, along an axis. An entry that has kept its sign may need it, and keeps it.
+
+    Where the solves are iterative, they get ever dearer on the way out, so each side gets a share of the work so far.
+    """
+    start, kept, allowance = walk.first, walk.objective.best, walk.objective.work / 4
+    was_loose, walk.objective.is_loose = walk.objective.is_loose, True
     reaches = np.maximum(np.abs(point.x), np.abs(point.x - start.x))
     for entry, sign in itertools.product(range(point.x.size) if point.x.size <= _MOST_SCANNED else (), (1, -1)):
-        last = point
+        last, limit = point, walk.objective.work + allowance
         for share in _SCAN:
             x = walk.region.nearest(point.x + np.eye(point.x.size)[entry] * sign * share * reaches[entry])
             changes_sign = x[entry] * point.x[entry] <= 0 and x[entry] * start.x[entry] <= 0 and start.x[entry] != 0
@@ -61,11 +65,12 @@ def lower_valley(walk: Walk, point: Point) -> Point | None:
                 break
             if walk.is_lower(last, point) or last.gradient @ (last.x - point.x) < -walk.descent.resolution(point.value):
                 if walk.is_lower(floor := _floor_below(walk, last), point):
+                    walk.objective.is_loose = was_loose
                     return floor
                 break
-            if last.value > start.value:
+            if last.value > start.value or walk.objective.work > limit:
                 break
-    walk.objective.best = kept
+    walk.objective.best, walk.objective.is_loose = kept, was_loose
     return None
 
 

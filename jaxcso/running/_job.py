@@ -52,14 +52,14 @@ class Job:
         example = self.state, self.skeleton, self.key, Chunk.of(0, 0, spacing.every, False, items)
         self.is_traced = is_traced(example)
         if not self.is_traced:
-            self._program = compiler.advancer(example, 1 if stops_at_rows else None, None)
-            self.is_traced = is_traced(self._program.data)
+            self.program = compiler.advancer(example, 1 if stops_at_rows else None, None)
+            self.is_traced = is_traced(self.program.data)
         if self.is_traced:  # then one call makes all the steps
-            self._program = compiler.advancer(example, most_cells(max(left, 1), spacing.every), max(left, 1))
+            self.program = compiler.advancer(example, most_cells(max(left, 1), spacing.every), max(left, 1))
         # A callback may keep the results that it is handed, and a call to the host may raise.
-        self._reuses_memory = not (stops_at_rows or self._program.calls_host)
+        self._reuses_memory = not (stops_at_rows or self.program.calls_host)
 
-        buffer = self._program.shapes.rows
+        buffer = self.program.shapes.rows
         self.history = (
             History(resume.steps, resume.history, resume.spacing) if resume else History.empty(buffer, spacing)
         )
@@ -67,7 +67,7 @@ class Job:
 
     def chunk_end(self, start: int, length: int, save_every: int | None) -> int:
         """A chunk also ends at a save, and when its buffer of rows is full."""
-        every, rows = self.spacing.every, self._program.shapes.rows["step"].shape[0]
+        every, rows = self.spacing.every, self.program.shapes.rows["step"].shape[0]
         to_save = save_every - start % save_every if save_every else length
         return min(self.steps, start + min(length, to_save), (start // every + rows) * every)
 
@@ -77,10 +77,10 @@ class Job:
         chunk = Chunk.of(start, stop, self.spacing.every, stop == self.steps, self.compiler.place(items))
         arguments = self.state, self.skeleton, self.key, chunk
         if not self._reuses_memory:  # the old state stays until the new one is sure, and Ctrl-C can reach a BlackBox
-            made = self._program(arguments)
-            made = jax.block_until_ready(made) if self._program.calls_host else made
+            made = self.program(arguments)
+            made = jax.block_until_ready(made) if self.program.calls_host else made
         with contextlib.nullcontext() if self.is_traced else _signals.held():
-            made = self._program.consuming(arguments) if self._reuses_memory else made
+            made = self.program.consuming(arguments) if self._reuses_memory else made
             self.state = made.state
             self.history.add(made.rows, stop, self.spacing, self.steps)
             if self.reader is not None:
@@ -105,7 +105,7 @@ class Job:
         """The run so far. `found` names the host's doubts. `on_host` leaves the history there, and so copies no row."""
         state, fill = self.state, self._given_skeleton.fill
         read: Any = jnp.asarray if self.is_traced else np.asarray
-        doubts: dict[str, Any] = doubts_of(read(state.diverged_at), read(state.causes), self._program.shapes.doubts)
+        doubts: dict[str, Any] = doubts_of(read(state.diverged_at), read(state.causes), self.program.shapes.doubts)
         doubts |= dict.fromkeys(found, np.True_)
         diverged = read(state.diverged_at) >= 0
         if state.search is not None:

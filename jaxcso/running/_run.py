@@ -204,7 +204,7 @@ def _make_steps(
 ) -> bool:
     """Each turn is one compiled chunk of about a third of a second. It returns whether the data lasted."""
     reader, save_every = job.reader, None if saves is None else saves.every
-    length, stopping = 1, job.has_failed
+    length, stopping = job.program.chunk_length if reader is None else 1, job.has_failed
     while job.history.steps < job.steps and not stopping:
         began, start, items = time.monotonic(), job.history.steps, None
         stop = job.chunk_end(start, length, save_every)
@@ -230,6 +230,7 @@ def _make_steps(
             asked = bool(callback and has_row and not stopping and _asks_to_stop(callback, job.result(on_host=True)))
         finally:  # all processes must leave at the same chunk, also if the callback raises in one of them
             length = processes.least(max(1, min(int(pace * _CHUNK_SECONDS), _MOST_GROWTH * length, 2**30)))
+            job.program.chunk_length = length
             signal, asked, is_due = processes.most(request.number, asked, saves is not None and saves.is_due())
         request.number = max(request.number, signal)
         stopping = bool(stopping or asked or signal or stop == job.steps)

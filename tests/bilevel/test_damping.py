@@ -59,7 +59,7 @@ def test_a_sound_problem_keeps_its_exact_gradient():
 
 
 def test_bad_input():
-    with pytest.raises(ValueError, match="damping is 'least'. Pass a number"):
+    with pytest.raises(ValueError, match=r"damping is 'least'\. Pass a number"):
         jaxcso.aid(quadratic(), damping="least")
     with pytest.raises(ValueError, match=r"inner_root.*Leave damping out"):
         jaxcso.aid(quadratic(inner_loss=None, inner_root=lambda x, y, batch: y - x), damping="auto")

@@ -13,7 +13,7 @@ from jaxcso._core import checks, hardware, trees
 from jaxcso._core.partition import Tree
 from jaxcso._core.protocol import Estimator
 from jaxcso._core.trees import add_scaled
-from jaxcso._tracing.traced import unfused
+from jaxcso._tracing.traced import read_apart
 from jaxcso.bilevel import _guards
 from jaxcso.bilevel._batches import NamedBatches
 from jaxcso.bilevel._estimator import Step, build_method, zero_vector
@@ -124,8 +124,7 @@ class SagaTable:
 
     def exchange(self, index: jax.Array, new: Tree, count: int) -> tuple[Tree, "SagaTable"]:
         """The SAGA estimate of the mean, and the table with the new row in it."""
-        # If the read could run after the write, XLA would copy the whole table at every step.
-        change = optax.tree.sub(new, unfused(lambda rows: trees.row(rows, index), self.rows))
+        change = optax.tree.sub(new, read_apart(lambda rows: trees.row(rows, index), self.rows))
         rows = jax.tree.map(lambda table, row: table.at[index].add(row), self.rows, change)
         return optax.tree.add(change, self.mean.total), SagaTable(rows, self.mean.add(trees.divide(change, count)))
 
