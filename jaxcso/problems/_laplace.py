@@ -45,7 +45,7 @@ def laplace(negative_log_joint: Callable[[Tree, Tree], Any], latent_init: Callab
         >>> logpdf = jax.scipy.stats.norm.logpdf
         >>> problem = jaxcso.problems.laplace(lambda x, u: -logpdf(u, 0, x) - logpdf(3.0, u), lambda x: 0.0)
         >>> estimator = jaxcso.aid(problem)
-        >>> gradient, _, info = jax.jit(estimator.estimate)(jax.random.key(0), 2.0, estimator.init(2.0))
+        >>> gradient, _, info = estimator.estimate(jax.random.key(0), 2.0, estimator.init(2.0))
         >>> round(float(info.value), 4), round(float(-logpdf(3.0, 0, 5**0.5)), 4), round(float(gradient), 4)
         (2.6237, 2.6237, -0.32)
 

@@ -89,7 +89,7 @@ def aid(
 
     Example:
         >>> estimator, x = jaxcso.aid(bilevel_problem), jnp.ones(3)
-        >>> gradient, state, info = jax.jit(estimator.estimate)(jax.random.key(0), x, estimator.init(x))
+        >>> gradient, state, info = estimator.estimate(jax.random.key(0), x, estimator.init(x))
         >>> [round(value, 4) for value in gradient.tolist()], bool(info.error < 1e-5)
         ([1.0, 0.25, 0.0625], True)
 

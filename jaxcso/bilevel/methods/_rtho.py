@@ -49,7 +49,7 @@ def rtho(problem: BilevelProblem, inner: InnerSolver) -> Estimator:
         One inner step for each outer step reaches the exact hypergradient.
 
         >>> estimator = jaxcso.rtho(bilevel_problem, jaxcso.InnerLoop(optax.sgd(0.2), 1, warm_start=True))
-        >>> estimate, state = jax.jit(estimator.estimate), estimator.init(jnp.ones(3))
+        >>> estimate, state = estimator.estimate, estimator.init(jnp.ones(3))
         >>> for step in range(100):
         ...     gradient, state, info = estimate(jax.random.key(step), jnp.ones(3), state)
         >>> [round(value, 4) for value in gradient.tolist()]
