@@ -33,8 +33,8 @@ def sogclr_step(carry: tuple[Any, ...], batch: dict[str, jax.Array]) -> tuple[An
         cosines, others = left @ right.T, (1 - np.eye(BATCH, dtype=np.float32)) / (BATCH - 1)
         ratios = [jnp.exp((each - jnp.diag(cosines)[:, None]) / TEMPERATURE) for each in (cosines, cosines.T)]
         fresh = jnp.stack([(each * others).sum(1) for each in ratios], 1)
-        tracked = jax.lax.stop_gradient(jnp.where(table[batch["row"]] > 0, table[batch["row"]], fresh))
-        return TEMPERATURE * (fresh / tracked).mean(), (1 - RATE) * tracked + RATE * fresh
+        tracked = (1 - RATE) * jnp.where(table[batch["row"]] > 0, table[batch["row"]], fresh) + RATE * fresh
+        return TEMPERATURE * (fresh / jax.lax.stop_gradient(tracked)).mean(), tracked
 
     gradient, means = jax.grad(surrogate, has_aux=True)(weights)
     updates, state = ADAM.update(gradient, state)

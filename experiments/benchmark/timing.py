@@ -104,9 +104,7 @@ def peak_megabytes(function: Callable[[], Any]) -> str:
 @dataclasses.dataclass(frozen=True)
 class Task:
     name: str
-    contenders: dict[
-        str, Callable[[], float]
-    ]  # jaxcso first. Each builds its problem anew, and returns the loss reached
+    contenders: dict[str, Callable[[], float]]  # jaxcso first. Each builds its problem anew, and returns its loss
     tolerance: float | None  # by which a peer's loss may differ. None if it may be higher by any amount
 
 

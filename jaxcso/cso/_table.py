@@ -170,10 +170,10 @@ class SampledRows:
         """g_i(x), on this step's fresh draws: the same ones at every x."""
         return trees.widen(self._table.inner_means(self._oracle, x, self._points, self._fresh_key))
 
-    def inner_and_jacobian(self, x: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
-        """g_i(x), and the map from outer gradients at the tracked means to sum_i Jg_i(x)' grad f_i(u_i)."""
+    def inner_and_jacobian(self, x: Tree) -> tuple[Tree, Callable[[Tree, Tree], Tree]]:
+        """g_i(x), and the map from means u_i and the outer gradients there to sum_i Jg_i(x)' grad f_i(u_i)."""
         fresh, pullback = jax.vjp(self.inner, x)
-        return fresh, lambda f_u: pullback(cotangent_of_part(self._table.problem, f_u, fresh, self.tracked))[0]
+        return fresh, lambda u, f_u: pullback(cotangent_of_part(self._table.problem, f_u, fresh, u))[0]
 
     def outer(self, x: Tree, means: Tree) -> Loss:
         """The mean of f_i(x, means_i) over the rows, and of its extras."""

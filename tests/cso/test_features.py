@@ -98,8 +98,8 @@ def test_a_run_from_a_loader_is_sogclr_in_plain_jax():
     gradient = jax.jit(jax.grad(lambda x, views, u: 0.1 * (means_of(x, views) / u).mean()))
     for batch in loader:
         fresh = means(x, batch["views"])
-        u = np.where(table[batch["row"]] > 0, table[batch["row"]], fresh)
-        x, table[batch["row"]] = x - 0.1 * gradient(x, batch["views"], u), 0.3 * u + 0.7 * fresh
+        u = 0.3 * np.where(table[batch["row"]] > 0, table[batch["row"]], fresh) + 0.7 * fresh
+        x, table[batch["row"]] = x - 0.1 * gradient(x, batch["views"], u), u
     assert_close((result.params, result.estimator_state.table), (x, np.log(table)), 1e-4)
 
 

@@ -1,5 +1,7 @@
 """The benchmark's logic. Nothing here depends on how long anything takes."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -46,3 +48,23 @@ def test_ratios_are_for_one_step_and_are_plotted(monkeypatch, tmp_path):
     benchmark.main(["logistic", "--quick", "--out", str(tmp_path)])
     assert '"ratios":[15,15,15]' in (tmp_path / "benchmark.json").read_text()
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_race_gives_ratios_only_if_the_losses_agree(monkeypatch):
+    monkeypatch.setattr(timing, "cold", lambda contender: contender())
+
+    def race(loss, tolerance):
+        return timing.race(timing.Task("job", {"ours": lambda: (2, 1), "peer": lambda: (6, loss)}, tolerance), 1)
+
+    assert race(1.5, None)[1]["ratios"] == [3]
+    for loss, tolerance in [(0.9, None), (1.5, 0.1), (np.nan, None)]:
+        with pytest.raises(AssertionError, match="reach other losses"):
+            race(loss, tolerance)
+
+
+@pytest.mark.slow
+def test_the_accelerator_benchmark_passes_its_checks_in_its_small_form(tmp_path):
+    benchmark.main(["accelerator", "--quick", "--out", str(tmp_path)])
+    tables = json.loads((tmp_path / "benchmark.json").read_text())["tables"]
+    assert list(tables) == ["exact answers", "sampled", "checked", "unrolled"]
+    assert all(row["passed"] for row in tables["exact answers"])

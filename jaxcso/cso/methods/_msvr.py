@@ -76,7 +76,7 @@ def msvr(
         u, beta = rows.tracked, rate_at(state.step)
         g, through_jacobian = rows.inner_and_jacobian(x)
         loss, (f_x, f_u) = jax.value_and_grad(rows.outer, (0, 1), has_aux=True)(x, u)
-        gradient = trees.add_scaled(trees.widen(f_x), 1, through_jacobian(f_u))
+        gradient = trees.add_scaled(trees.widen(f_x), 1, through_jacobian(u, f_u))
         averaged = oracle.merge(u, g, beta)
         k = (n - batch) / (batch * (1 - beta)) + 1 - beta
         corrected = trees.add_scaled(averaged, k, optax.tree.sub(g, rows.inner(state.previous)))

@@ -43,6 +43,10 @@ def sox(
     The cost of a step does not grow with :math:`n`. The state has ``table`` and ``seen``. Momentum comes from the optax
     chain.
 
+    With ``rows``, the estimate uses the updated table. A loader's row is a whole pass old, and :math:`g_i/u_i` from so
+    stale a mean can reach a million under a logarithm, where the updated one is at most :math:`1/\beta`. The price is a
+    bias that shrinks with :math:`\beta`.
+
     Args:
         problem: The problem. Its ``sample_outer`` is not used.
         outer_points: The :math:`n` values of :math:`\xi`, stacked on a leading axis.
@@ -71,10 +75,11 @@ def sox(
     rate_at = checks.rate("rate", rate, at_most=1)
 
     def step(oracle: CSOOracle, rows: SampledRows, x: Tree, state: TrackerState) -> Estimate:
-        u, beta = rows.tracked, rate_at(state.step)
         g, through_jacobian = rows.inner_and_jacobian(x)
+        updated = oracle.merge(rows.tracked, g, rate_at(state.step))
+        u = rows.tracked if table.rows is None else updated
         loss, (f_x, f_u) = jax.value_and_grad(rows.outer, (0, 1), has_aux=True)(x, u)
-        gradient = trees.add_scaled(trees.widen(f_x), 1, through_jacobian(f_u))
-        return rows.finish(gradient, loss, oracle.merge(u, g, beta))
+        gradient = trees.add_scaled(trees.widen(f_x), 1, through_jacobian(u, f_u))
+        return rows.finish(gradient, loss, updated)
 
     return table.estimator("sox", step, rate, chunk_size)
