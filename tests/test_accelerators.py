@@ -65,7 +65,8 @@ def test_no_cpu_workaround_reaches_an_accelerator(choose, name):
     choose("cpu")
     assert "optimization_barrier" in program()
     choose("gpu")
-    assert program().count("optimization_barrier") == (4 if name == "saba" else 0)  # for each table and platform
+    barriers = program().count("stablehlo.optimization_barrier")
+    assert barriers == (4 if name == "saba" else 0)  # for each table and platform
 
 
 def test_a_short_linear_solve_is_a_scan(choose):

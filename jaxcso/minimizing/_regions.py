@@ -138,7 +138,14 @@ def region_of(coordinates: Coordinates, bounds: Any, projection: Callable[[Tree]
         bounds = None, None
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError(
-            f"bounds is {checks.describe(bounds)}. Pass (low, high), each a number, None or a tree like x0."
+            f"bounds is {checks.describe(bounds)}. Pass (low, high), each a number, None or a tree like x0, and "
+            "not a pair for each entry."
+        )
+    has_pairs = coordinates.size == 2 and all(isinstance(side, tuple | list) and len(side) == 2 for side in bounds)
+    if has_pairs and not (isinstance(bounds, tuple) and isinstance(coordinates.floats, tuple)):
+        raise ValueError(
+            f"bounds is {bounds}, which could be (low, high), or a pair for each entry as in SciPy. Pass (low, high) "
+            "with arrays, such as (np.array([0, 1]), np.array([5, np.inf]))."
         )
     low = coordinates.spread("bounds[0], which holds all the lower bounds,", bounds[0], -np.inf)
     high = coordinates.spread("bounds[1], which holds all the upper bounds,", bounds[1], np.inf)

@@ -157,17 +157,20 @@ def _on_rows(loss: Callable[..., Any], has_state: bool) -> tuple[RowLosses, bool
 
     def on_batch(params: Tree, rows: Tree, state: Tree, key: jax.Array | None) -> tuple[jax.Array, Tree]:
         result, count = loss(params, rows, state, key), len(jax.tree.leaves(rows)[0])
-        if not (isinstance(result, tuple) and len(result) == 2 and jnp.shape(result[0]) == (count,)):
-            found = result[0] if isinstance(result, tuple) else result
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise ValueError(f"loss returned {checks.describe(result)}. With state, return (losses, new_state).")
+        if jnp.shape(result[0]) != (count,):
             raise ValueError(
-                f"With state, loss must return (losses, new_state), but for {count} rows it began with "
-                f"{checks.describe(found)}. Return a loss for each row, and not their mean."
+                f"loss gave {checks.describe(result[0])} for {count} rows. Return a loss for each row, and not their "
+                "mean."
             )
         return result
 
     if has_state:
         checks.function("loss", loss, "params", "rows", "state", "key")
         return on_batch, True
+    if callable(loss) and checks.accepts(loss, 4) and not checks.accepts(loss, 3):
+        raise ValueError("loss takes (params, rows, state, key), and state is None. Pass the statistics as state.")
     takes_key = callable(loss) and checks.accepts(loss, 3) and (not checks.accepts(loss, 2) or _names_a_key(loss))
     checks.function("loss", loss, "params", "row", *["key"] * takes_key)
 

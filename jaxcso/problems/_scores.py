@@ -69,10 +69,10 @@ class ScoreCheck:
         advice = (
             "The scores predict such changes well."
             if each.mean() >= _GOOD
-            else f"The scores predict such changes {'only roughly' if each.mean() >= _POOR else 'poorly'}. If a weight "
-            "near 1 is predicted no better, the run is too chaotic: lower its rate, or raise its batch size or Adam's "
-            "eps. Otherwise the change is large for a derivative: take the scores at the subsets' mean weight, with "
-            f"at={1 + self.moves.mean():.2g}, and over more seeds."
+            else f"The scores predict such changes {'only roughly' if each.mean() >= _POOR else 'poorly'}. An "
+            "influence function does so far from a minimum. For unrolled scores, check again with weight=0.9. If that "
+            "is no better, the run is too chaotic: lower its rate, or raise its batch size or Adam's eps. Otherwise "
+            f"the change is large for a derivative: give unrolled_scores at={1 + self.moves.mean():.2g}, and seeds."
         )
         return (
             f"Rank correlation with retraining: {each.mean():.2f} (from {each.min():.2f} to {each.max():.2f} over "
@@ -225,10 +225,10 @@ def _checked_scores(scores: Any, shape: tuple[int, ...]) -> np.ndarray:
     if is_traced(scores):
         raise TypeError("scores is traced, and its check runs on the host. Call it outside jit and vmap.")
     scores = np.asarray(scores, float)
-    if scores.shape != shape or not np.isfinite(scores).all():
-        raise ValueError(
-            f"scores is {checks.describe(scores)}. Pass finite scores of shape {shape}, with a row for each test row."
-        )
+    if scores.shape != shape:
+        raise ValueError(f"scores has shape {scores.shape}. Pass the shape {shape}, with a row for each test row.")
+    if not np.isfinite(scores).all():
+        raise ValueError("scores has a NaN or an infinite entry. Pass finite scores.")
     return scores
 
 

@@ -118,5 +118,5 @@ def test_a_loader_may_choose_the_rows_but_not_bring_the_points(method):
     assert_close(
         fit(lambda item: method(problem, jnp.arange(4.0) / 2, sample_indices=lambda key: item, **sizes)), 1, 1e-3
     )
-    with pytest.raises(ValueError, match=r"points from the item.*sample_indices"):
+    with pytest.raises(ValueError, match=r"points from the item.*table_size"):
         fit(lambda item: method(problem, item / 2, **sizes))

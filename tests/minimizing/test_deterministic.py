@@ -80,7 +80,7 @@ CASES = {
         np.zeros(2),
         [4, -1],
         1e-5,
-        {"bounds": ([4, None], [4, None])},
+        {"bounds": (np.array([4, -np.inf]), [4, None])},
     ),
     "simplex": (
         lambda x: jnp.sum((x - np.array([0.8, 0.5, -0.3])) ** 2),

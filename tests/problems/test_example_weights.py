@@ -189,8 +189,10 @@ def test_the_check_reports_the_exact_effect_of_dropping_rows_from_a_mean():
     for options, message in [({"share": 1}, "all the subsets would be the same"), ({"subsets": 2}, "at least 3")]:
         with pytest.raises(ValueError, match=message):
             problem.check_scores(scores, inner, KEY, **options)
-    with pytest.raises(ValueError, match=r"finite scores of shape \(2, 20\)"):
+    with pytest.raises(ValueError, match=r"Pass the shape \(2, 20\)"):
         problem.check_scores(scores.T, inner, KEY)
+    with pytest.raises(ValueError, match="scores has a NaN"):
+        check.of(np.nan * scores)
 
 
 @pytest.mark.slow
@@ -260,7 +262,15 @@ def test_scores_at_other_weights():
     )
 
 
-def test_a_loss_with_a_state_must_return_each_rows_loss():
-    problem = ridge(loss=lambda w, rows, state, key: (w.sum(), state), state=jnp.zeros(1))
-    with pytest.raises(ValueError, match="a loss for each row, and not their mean"):
+@pytest.mark.parametrize(
+    ("loss", "state", "message"),
+    [
+        (lambda w, rows, state, key: (w.sum(), state), np.zeros(1), "a loss for each row, and not their mean"),
+        (lambda w, rows, state, key: rows[1], np.zeros(1), r"return \(losses, new_state\)"),
+        (lambda w, rows, state, key: (rows[1], state), None, "Pass the statistics as state"),
+    ],
+)
+def test_a_loss_with_a_state_must_return_each_rows_loss_and_the_state(loss, state, message):
+    with pytest.raises(ValueError, match=message):
+        problem = ridge(loss=loss, state=state)
         jaxcso.solve_inner(problem, jaxcso.InnerLoop(optax.sgd(0.1), 1), jnp.ones(ROWS), KEY)
