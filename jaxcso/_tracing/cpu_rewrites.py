@@ -1,8 +1,9 @@
 """Rewrites a traced program so that a CPU computes the same numbers faster, up to rounding.
 
-Four things are slow there. JAX lowers each Threefry hash to a loop of five passes over memory. XLA does not vectorise
+Five things are slow there. JAX lowers each Threefry hash to a loop of five passes over memory. XLA does not vectorise
 the inverse error function, which makes normal draws, along a short last axis. Inside a loop it uses its fast
-convolution only for one layout, which gradients never have. And it fuses nothing into a product, however small.
+convolution only for one layout, which gradients never have. It fuses nothing into a product, however small. And it
+packs a large matrix anew for each product, of which forward mode makes two in a row.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from jaxcso._tracing.traced import Traced, unfused
 BODIES = {"jit": "jaxpr", "scan": "jaxpr", "remat2": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _FEWEST_TO_FLATTEN = 512
 _MOST_TERMS, _MOST_MULTIPLICATIONS = 32, 256  # XLA splits a longer sum into several kernels
+_LEAST_SHARED, _SHARED_ROWS = 2**18, range(8, 257)  # of a matrix's entries, and of the rows that multiply it
 _WIDE_DTYPES = ("int64", "uint64", "float64", "complex128")
 _CONVOLUTION = {
     *("window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"),
@@ -46,7 +48,7 @@ _setting = jax.make_user_context(default_value=True)  # `jit` traces again when 
 def rewrites(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """A context in which jaxcso does, or does not, rewrite the programs that it traces. By default it does.
 
-    On a CPU, :func:`run` and :func:`as_transform` replace JAX's default generator, convolutions and tiny matrix
+    On a CPU, :func:`run` and :func:`as_transform` replace JAX's default generator, convolutions and some matrix
     products with faster forms. Results agree up to rounding, and random bits exactly. Turn this off to compile your
     functions as you wrote them, for example to look for the cause of a fault.
 
@@ -86,8 +88,21 @@ def _rewrite(jaxpr: Any, done: dict[int, Any]) -> Any:
         if getattr(jaxpr, "jaxpr", jaxpr) is not jaxpr:
             done[id(jaxpr)] = jaxpr.replace(jaxpr=_rewrite(jaxpr.jaxpr, done))
         else:
-            done[id(jaxpr)] = jaxpr.replace(eqns=[_rewrite_equation(old, done) for old in jaxpr.eqns])
+            done[id(jaxpr)] = jaxpr.replace(eqns=_paired([_rewrite_equation(old, done) for old in jaxpr.eqns]))
     return done[id(jaxpr)]
+
+
+def _paired(equations: list[Any]) -> list[Any]:
+    result = equations[:1]
+    for second in equations[1:]:
+        if _share_a_matrix(first := result[-1], second):
+            both = first.replace(invars=[*first.invars, second.invars[0]], outvars=first.outvars + second.outvars)
+            summed = first.params["dimension_numbers"][0][0], *second.params["dimension_numbers"][0]
+            merged = _computed_by(_two_products, both, summed=summed, precision=first.params["precision"])
+            result[-1:] = [first, second] if merged is both else [merged]
+        else:
+            result.append(second)
+    return result
 
 
 def _rewrite_equation(equation: Any, done: dict[int, Any]) -> Any:
@@ -118,11 +133,11 @@ def _is_known(equation: Any) -> bool:
 
 
 def _computed_by(function: Callable[..., jax.Array], equation: Any, **settings: Any) -> Any:
-    """The equation as a call of the function, provided that its result keeps its type."""
+    """The equation as a call of the function, provided that its results keep their types."""
     # The user may have switched 64-bit types on or off for just this equation.
     wide = any(atom.aval.dtype.name in _WIDE_DTYPES for atom in (*equation.invars, *equation.outvars))
     call = _as_call(function, tuple(atom.aval for atom in equation.invars), wide, **settings)
-    if call.outvars[0].aval != equation.outvars[0].aval:
+    if [each.aval for each in call.outvars] != [each.aval for each in equation.outvars]:
         return equation
     return equation.replace(primitive=call.primitive, params=call.params)
 
@@ -143,13 +158,45 @@ def _is_plain_threefry(equation: Any) -> bool:
         return is_default and jax.threefry_partitionable.value
 
 
-def _is_tiny_product(equation: Any) -> bool:
+def _is_plain_product(equation: Any) -> bool:
     """A dtype, or an algorithm given as the precision, may round on purpose. Such a product is left alone."""
-    (summed, _), _ = equation.params["dimension_numbers"]
-    terms = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
     dtypes = {atom.aval.dtype.name for atom in (*equation.invars, *equation.outvars)}
-    is_plain = dtypes in ({"float32"}, {"float64"}) and isinstance(equation.params["precision"], tuple | None)
-    return is_plain and terms <= _MOST_TERMS and terms * equation.outvars[0].aval.size <= _MOST_MULTIPLICATIONS
+    return dtypes in ({"float32"}, {"float64"}) and isinstance(equation.params["precision"], tuple | None)
+
+
+def _terms(equation: Any) -> int:
+    return math.prod(equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+
+
+def _is_tiny_product(equation: Any) -> bool:
+    is_tiny = _terms(equation) * equation.outvars[0].aval.size <= _MOST_MULTIPLICATIONS
+    return _is_plain_product(equation) and _terms(equation) <= _MOST_TERMS and is_tiny
+
+
+def _share_a_matrix(first: Any, second: Any) -> bool:
+    """Whether two independent products take a few rows each through one large matrix, in the same way."""
+
+    def way(equation: Any) -> tuple[Any, ...] | None:
+        if equation.primitive.name != "dot_general" or not (_is_known(equation) and _is_plain_product(equation)):
+            return None
+        (rows, matrix), ((_, summed), (batch, _)) = equation.invars, equation.params["dimension_numbers"]
+        suits = not batch and matrix.aval.size >= _LEAST_SHARED and rows.aval.size // _terms(equation) in _SHARED_ROWS
+        return (id(matrix), summed, equation.params["precision"]) if suits else None
+
+    return way(first) is not None and way(first) == way(second) and second.invars[0] is not first.outvars[0]
+
+
+def _two_products(
+    first: jax.Array, matrix: jax.Array, second: jax.Array, *, summed: Any, precision: Any
+) -> list[jax.Array]:
+    """`summed` has the axes of the first rows, of the second, and of the matrix."""
+    count = len(summed[2])
+    both = [jnp.moveaxis(rows, axes, range(-count, 0)) for rows, axes in zip((first, second), summed, strict=False)]
+    flat = [rows.reshape(-1, *rows.shape[rows.ndim - count :]) for rows in both]
+    numbers = (tuple(range(1, count + 1)), summed[2]), ((), ())
+    products = lax.dot_general(jnp.concatenate(flat), matrix, numbers, precision)
+    parts = zip(jnp.split(products, [len(flat[0])]), both, strict=True)
+    return [part.reshape(*rows.shape[: rows.ndim - count], *part.shape[1:]) for part, rows in parts]
 
 
 def _sum_of_products(left: jax.Array, right: jax.Array, *, dimension_numbers: Any) -> jax.Array:

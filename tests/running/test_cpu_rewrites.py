@@ -137,6 +137,30 @@ def test_a_tiny_product_keeps_its_axes(left, right, absent):
     assert_close(actual[0], np.einsum(f"{left},{right}->{result}", a, b))
 
 
+@on_a_cpu
+@pytest.mark.parametrize(
+    ("function", "products"),
+    [
+        (lambda rows, matrix: jax.jvp(lambda rows: jnp.tanh(rows @ matrix), (rows,), (rows**2,)), 1),
+        (lambda rows, matrix: (rows[0] @ matrix, jnp.einsum("abi,ij->abj", rows, matrix)), 1),
+        (
+            lambda rows, matrix: [
+                jnp.tensordot(each, matrix, axes) for each, axes in [(rows.T, (0, 1)), (rows, (2, 1))]
+            ],
+            1,
+        ),
+        (lambda rows, matrix: rows @ matrix @ matrix, 2),
+        (lambda rows, matrix: (rows @ matrix, jnp.tensordot(rows, matrix, (2, 1))), 2),
+    ],
+    ids=["forward mode", "other shapes", "other axes", "in series", "transposed"],
+)
+def test_independent_products_with_one_large_matrix_become_one(function, products):
+    rows, matrix = jax.random.normal(KEY, (2, 9, 512)), jax.random.normal(KEY, (512, 512)) / 32
+    expected, actual, program = run_both(function, rows, matrix)
+    chex.assert_trees_all_close(actual, expected, rtol=1e-4, atol=1e-5)
+    assert program.count("dot_general") == products
+
+
 @pytest.mark.parametrize("size", [4, 128])
 def test_products_keep_their_written_order(size):
     small, large = jnp.full(size, 1e-20), jnp.full(size, 1e20)
