@@ -17,6 +17,7 @@ from jaxcso._core.packing import Packing
 from jaxcso.bilevel._problem import Y
 
 MOST_DENSE_ENTRIES = 256  # of y. Above it, no matrix is formed
+_SETTLED = 0.5  # the largest change of a unit's logarithm
 
 
 @jax.tree_util.register_dataclass
@@ -110,12 +111,15 @@ def typical_size(operator: Callable[[Vector], Vector], like: Vector) -> Vector:
 
 
 def equilibrated(H: Callable[[Vector], Vector], root: Vector, rounds: Any) -> Vector:
-    """Units in which the rows of a symmetric matrix have the size 1, from earlier ones."""
+    """Units in which the rows of a symmetric matrix have about the size 1, from earlier ones. It may end early."""
 
-    def rescale(_: jax.Array, root: Vector) -> Vector:
-        return rescaled(root, typical_size(lambda v: H(v / root) / root, root))
+    def rescale(loop: tuple[Any, Vector]) -> tuple[Any, Vector]:
+        left, root = loop
+        new = rescaled(root, typical_size(lambda v: H(v / root) / root, root))
+        is_settled = abs((new / root).map(jnp.log)).max() < _SETTLED
+        return jnp.where(is_settled, 0, left - 1), new
 
-    return jax.lax.fori_loop(0, rounds, rescale, root)
+    return jax.lax.while_loop(lambda loop: loop[0] > 0, rescale, (jnp.asarray(rounds, jnp.int32), root))[1]
 
 
 def rescaled(root: Vector, curvature: Vector) -> Vector:

@@ -5,6 +5,7 @@ are Python's, and only a few small programs are compiled. A result counts only i
 derivatives bear a difference out, and further corrections to y and v no longer move it. All else is left to `aid`.
 """
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,8 +34,10 @@ from jaxcso.minimizing._inverses import CHUNK, Factor, Krylov, Preconditioner, U
 
 _MOST_STEPS, _MOST_HALVINGS = 40, 12
 _NEAR = 0.05  # a correction, as a share of y, from which v is worth solving for
+_REMEMBERED = 12  # solutions
 _SLOW = 0.05  # a ratio of two corrections that calls for a new factor
 _CG_ACCURACY = 0.1  # of each correction
+_TIGHT = 0.1  # the goal of such corrections, as a share of the default accuracy
 _NOISY = 0.01  # the largest error that rounding may leave. The error of the minimum then shows it
 
 IsEnough = Callable[[float, float, np.ndarray, float], bool]  # the value and its last change, and the gradient's
@@ -54,6 +57,12 @@ class Local(NamedTuple):
     @property
     def gradient(self) -> np.ndarray:
         return self.f_x - self.cross_term
+
+
+class Visit(NamedTuple):
+    y: np.ndarray
+    v: np.ndarray
+    here: Local
 
 
 class Solved(NamedTuple):
@@ -83,6 +92,7 @@ class Smooth:
         self._is_symmetric = problem.inner_root is None
         self._compiled: dict[str, Any] = {}
         self._inverse: Any = None
+        self._recent: collections.deque[tuple[np.ndarray, Solved]] = collections.deque(maxlen=_REMEMBERED)
 
     @property
     def work(self) -> int:
@@ -100,15 +110,39 @@ class Smooth:
                 self._inverse = self._inverse or Krylov(
                     self._rows, functools.partial(self._call, _by_cg), y, self._dtype
                 )
-            solved = self._correct(*((y, 0 * y, None) if start is None else (start.y, start.v, start)), is_enough)
+            solved = self._correct(
+                *(self._visit(y, 0 * y) if start is None else self._guess(x, start)), start, is_enough
+            )
+            self._recent.append((x, solved))
             if tests_derivatives:
                 self._test_derivatives(solved.y)
         return solved
 
-    def _correct(self, y: np.ndarray, v: np.ndarray, start: Solved | None, is_enough: IsEnough) -> Solved:
+    def _guess(self, x: np.ndarray, start: Solved) -> Visit:
+        """Where corrections are costly, a blend of recent solutions, if its loss is no higher.
+
+        Its weights minimise the error from the solutions' own, and from their first two derivatives in x.
+        """
+        plain = self._visit(start.y, start.v)
+        if self._inverse.is_exact:
+            return plain
+        points, solutions = zip(*self._recent, strict=True)
+        ways = (np.array(points) - x) / self._coordinates.units()
+        errors = _CG_ACCURACY**2 * np.array([each.error for each in solutions])  # a bound lies far above the error
+        gram = (angles := ways @ ways.T) + angles**2 + np.diag(errors**2)
+        scales = np.diag(gram) ** -0.5
+        weights = scales * np.linalg.solve(gram * np.outer(scales, scales) + 1e-9 * np.eye(len(gram)), scales)
+        blend = self._visit(*self._rounded(np.tensordot(weights / weights.sum(), [s[:2] for s in solutions], 1)))
+        rounding = ROUNDING_UNITS * self._epsilon * abs(plain.here.inner)
+        return blend if blend.here.inner <= plain.here.inner + rounding else plain
+
+    def _visit(self, y: np.ndarray, v: np.ndarray) -> Visit:
+        return Visit(y, v, self._at(y, v)[0])
+
+    def _correct(self, y: np.ndarray, v: np.ndarray, here: Local, start: Solved | None, is_enough: IsEnough) -> Solved:
         """Each turn corrects y, and then, once y is near, v."""
-        inverse, here, last_share, last_change = self._inverse, self._at(y, v)[0], np.inf, np.inf
-        goal = 4 * self._epsilon if inverse.is_exact else default_accuracy(self._epsilon) / 100
+        inverse, last_share, last_change = self._inverse, np.inf, np.inf
+        goal = 4 * self._epsilon if inverse.is_exact else default_accuracy(self._epsilon) * _TIGHT
         # A saddle can arise along a direction that no correction takes, so a minimum gets a factor of its own.
         is_stale, needs_own, terms = start is None, self._is_symmetric, None
         for _ in range(_MOST_STEPS):

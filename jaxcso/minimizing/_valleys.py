@@ -61,7 +61,8 @@ def lower_valley(walk: Walk, point: Point) -> Point | None:
         for share in _SCAN:
             x = walk.region.nearest(point.x + np.eye(point.x.size)[entry] * sign * share * reaches[entry])
             changes_sign = x[entry] * point.x[entry] <= 0 and x[entry] * start.x[entry] <= 0 and start.x[entry] != 0
-            if changes_sign or np.array_equal(x, last.x) or (last := walk.at(x)).doubts:
+            is_known = np.array_equal(x, last.x) or np.allclose(x, start.x, 0, 1e-6 * reaches[entry])
+            if changes_sign or is_known or (last := walk.at(x)).doubts:
                 break
             if walk.is_lower(last, point) or last.gradient @ (last.x - point.x) < -walk.descent.resolution(point.value):
                 if walk.is_lower(floor := _floor_below(walk, last), point):

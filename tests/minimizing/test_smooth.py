@@ -7,7 +7,7 @@ import pytest
 import scipy.optimize
 
 import jaxcso
-from jaxcso.minimizing import _exact, _inverses
+from jaxcso.minimizing import _exact, _inverses, _smooth
 
 
 @pytest.fixture
@@ -26,9 +26,9 @@ def used(monkeypatch):
     return names
 
 
-def linear_system(size, kind):
+def linear_system(size, kind, seed=0):
     """(A + exp(x) D) y = b, with each entry of y in units of its own."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     if kind == "banded":
         matrix = 2.5 * np.eye(size) - np.eye(size, k=1) - np.eye(size, k=-1)
     elif kind == "lopsided":
@@ -72,6 +72,18 @@ def test_each_inverse_gives_the_exact_minimum_on_raw_units(size, kind, inverses,
     assert abs(result.params - answer.x) <= result.error + 1e-7 < 0.01
     assert abs(result.value - answer.fun) <= result.value_error < 0.01 * answer.fun
     assert used == inverses
+
+
+@pytest.mark.slow
+def test_a_blend_of_recent_solutions_saves_solves(monkeypatch):
+    solves, solve = [], _inverses.Krylov.solve
+    monkeypatch.setattr(_inverses.Krylov, "solve", lambda *given, **more: solves.append(1) or solve(*given, **more))
+    problem = linear_system(700, "full")[0]
+    blended, with_blends = jaxcso.minimize(problem, 0.0), len(solves)
+    monkeypatch.setattr(_smooth.Smooth, "_guess", lambda self, x, start: self._visit(start.y, start.v))
+    plain = jaxcso.minimize(problem, 0.0)
+    assert abs(blended.params - plain.params) <= blended.error + plain.error
+    assert with_blends < 0.8 * (len(solves) - with_blends)
 
 
 @jax.custom_jvp
