@@ -22,9 +22,19 @@ GROWING = {  # the name of the size, its first value, and its second
 }
 
 
+def signed_rows(rows: int, columns: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((rows, columns), np.float32) / columns**0.5 - 1 / columns
+
+
+@jax.jit
+def plain_products(rows: jax.Array) -> jax.Array:
+    """A hundred with the Hessian of a least squares, by hand. They slow down as the rows outgrow each cache."""
+    return jax.lax.fori_loop(0, 100, lambda _, v: jnp.tanh(rows @ v @ rows), rows[0])
+
+
 def logistic(rows: int, columns: int, penalties: int, folds: int) -> tuple[jaxcso.Estimator, jax.Array]:
     """Each fold holds out every so many rows. A penalty serves every so many columns."""
-    signed = np.random.default_rng(0).standard_normal((rows, columns), np.float32) / columns**0.5 - 1 / columns
+    signed = signed_rows(rows, columns)
 
     def on_fold(number: Any) -> jaxcso.Estimator:
         is_held_out = jnp.arange(rows) % max(folds, 5) == number
@@ -45,13 +55,17 @@ def growth(rounds: int) -> list[Row]:
     """Memory counts the data too."""
     table = []
     for name, (size, *values) in GROWING.items():
-        cases = [logistic(**SIZES | {size: value}) for value in values]
+        both = [SIZES | {size: value} for value in values]
+        cases = [logistic(**sizes) for sizes in both]
         calls = [functools.partial(estimator.estimate, KEY, x, estimator.init(x)) for estimator, x in cases]
         if not all(np.isfinite(call()[0]).all() for call in calls):
             raise AssertionError(f"{name}: a gradient failed its check")
+        calls += [functools.partial(plain_products, jnp.array(signed_rows(s["rows"], s["columns"]))) for s in both]
+        jax.block_until_ready([call() for call in calls[2:]])
         times, (small, large) = paired(calls, rounds), (jaxcso.memory_needed(*case) for case in cases)
         row = {"change": name, "from": f"{values[0]:,}", "ms at first": f"{1e3 * np.median(times[:, 0]):.3g}"}
-        table.append(row | {"time": spread(times[:, 1] / times[:, 0]), "memory": f"{large / small:.3g}x"})
+        row |= {"time": spread(times[:, 1] / times[:, 0]), "plain products": spread(times[:, 3] / times[:, 2])}
+        table.append(row | {"memory": f"{large / small:.3g}x"})
     return table
 
 

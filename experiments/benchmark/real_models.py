@@ -65,7 +65,7 @@ def contrastive(steps: int) -> Workload:
     return Workload("SogCLR from a loader", contenders, 1e-3)
 
 
-def scores(model: GPT2, steps: int = 24, rows: int = 32) -> Workload:
+def scores(model: GPT2, steps: int = 12, rows: int = 32) -> Workload:
     """For one test row, through steps of 4 rows of 16 tokens. The text is random, since only its shape matters."""
     text, lora = np.random.default_rng(0).integers(256, size=(rows + 1, 17)), model.draw_lora(KEY)
     adam = optax.adam(1e-3, eps=1e-3, eps_root=1e-12)  # without eps_root, plain JAX gives NaN
