@@ -169,7 +169,8 @@ def retrained(settings: Settings, name: str, protocol: Protocol, seeds: tuple[in
 
 def trial(settings: Settings, seed: int, *, recipe: str) -> harness.Run:
     """All the methods, since they share the retraining."""
-    run, others = {}, tuple(range(FIRST_OTHER_SEED, FIRST_OTHER_SEED + settings.other_seeds))
+    run: harness.Run = {}
+    others = tuple(range(FIRST_OTHER_SEED, FIRST_OTHER_SEED + settings.other_seeds))
     for method in settings.scores:
         with harness.Stopwatch() as watch:
             scored, reports = jax.block_until_ready(scores(settings, recipe, method, jax.random.key(seed)))

@@ -71,15 +71,17 @@ def trial(settings: Settings, seed: int) -> harness.Run:
         jaxcso.problems.example_weights, model.loss, model.draw_lora, batch_size=settings.batch_size
     )
 
-    problem, run, scores = weighted(train, test[: settings.test_rows]), {}, {}
+    problem, scores = weighted(train, test[: settings.test_rows]), {}
+    run: harness.Run = {}
     for method in settings.scores:
         with harness.Stopwatch() as watch:
             if method == "unrolled":
                 scores[method] = np.asarray(problem.unrolled_scores(adam, key))
             else:
                 trained = jaxcso.solve_inner(problem, adam, jnp.ones(rows), key)
-                options = {"damping": "auto", "inexact": True, "tolerance": TOLERANCE, "with_info": True}
-                scores[method], info = problem.influence_scores(trained, **options)
+                scores[method], info = problem.influence_scores(
+                    trained, damping="auto", inexact=True, tolerance=TOLERANCE, with_info=True
+                )
                 run["damping"] = float(info.extras["damping"][0])
         run[f"{method} seconds"] = watch.wall_seconds
     check = problem.check_scores(scores[method], adam, key, share=SHARE_DROPPED, subsets=settings.subsets)

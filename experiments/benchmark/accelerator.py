@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,6 +16,10 @@ from experiments.benchmark.contenders import KEY
 from experiments.benchmark.timing import Contender, Row, Workload, compare
 
 RATE, PENALTY, NEWTON_STEPS = 0.05, -4.0, 6
+
+
+def sampled(width: int, samples: int, steps: int, with_torch: bool) -> Workload:
+    return Workload("bsgd, wide network", wide.contenders_for(width, samples, steps, with_torch), 1e-3)
 
 
 def checked(rows: int, columns: int) -> Workload:
@@ -107,8 +111,8 @@ def tables(rounds: int) -> Iterator[tuple[str, list[Row]]]:
     sizes = (
         [(64, 16, 20), (1000, 300), (64, 64, 8)] if is_small else [(1024, 128, 200), (100_000, 4096), (2048, 4096, 32)]
     )
-    builders = {
-        "sampled": lambda *sizes: Workload("bsgd, wide network", wide.contenders_for(*sizes, with_torch), 1e-3),
+    builders: dict[str, Callable[..., Workload]] = {
+        "sampled": functools.partial(sampled, with_torch=with_torch),
         "checked": checked,
         "unrolled": functools.partial(unrolled, with_torch=with_torch),
     }

@@ -60,7 +60,8 @@ def cereals() -> Task:
     def theirs() -> float:
         import pandas
 
-        products, agents = map(pandas.read_csv, (pyblp.data.NEVO_PRODUCTS_LOCATION, pyblp.data.NEVO_AGENTS_LOCATION))
+        files = pyblp.data.NEVO_PRODUCTS_LOCATION, pyblp.data.NEVO_AGENTS_LOCATION
+        products, agents = (pandas.read_csv(file).to_dict("series") for file in files)
         characteristics, traits = ["constant", "prices", "sugar", "mushy"], ["income", "income_squared", "age", "child"]
         sigma, pi = np.diag(start[:4]), np.zeros((4, 4))
         for (characteristic, trait), value in list(zip(cereal_demand.PARAMETERS, start, strict=True))[4:]:
@@ -82,7 +83,7 @@ def cereals() -> Task:
 def breast_cancer() -> Task:
     """One ridge penalty on the raw columns, with every third row held out."""
     features, labels = datasets.load_breast_cancer(return_X_y=True)
-    signed = np.float32((1 - 2 * labels[:, None]) * np.column_stack([features, np.ones(len(labels))]))
+    signed = ((1 - 2 * labels[:, None]) * np.column_stack([features, np.ones(len(labels))])).astype(np.float32)
     train, held_out = np.delete(signed, np.s_[::3], 0), signed[::3]
 
     def inner(x: jax.Array, y: jax.Array, batch: None = None) -> jax.Array:

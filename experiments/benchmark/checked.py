@@ -40,7 +40,7 @@ def logistic(rows: int, columns: int, penalties: int, folds: int) -> tuple[jaxcs
         is_held_out = jnp.arange(rows) % max(folds, 5) == number
         problem = jaxcso.BilevelProblem(
             lambda x, y, _: (
-                jax.nn.softplus(signed @ y).mean(where=~is_held_out) + jnp.resize(jnp.exp(x), columns) @ y**2
+                jax.nn.softplus(signed @ y).mean(where=~is_held_out) + jnp.resize(jnp.exp(x), (columns,)) @ y**2
             ),
             lambda x, y, _: jax.nn.softplus(signed @ y).mean(where=is_held_out),
             lambda x: jnp.zeros(columns),

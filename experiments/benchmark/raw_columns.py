@@ -27,7 +27,7 @@ TOLERANCES = 10.0 ** -np.arange(1, 7.1, 0.5)
 _random, _units = np.random.default_rng(0), np.logspace(-1, 1, COLUMNS)
 _rows = _random.standard_normal((2, ROWS, COLUMNS))
 _signs = np.sign(_rows @ _random.standard_normal(COLUMNS) / COLUMNS**0.5 + _random.logistic(size=(2, ROWS)))
-DATA = tuple(np.float32(-_signs[..., None] * _rows * _units))  # for training, and held out
+DATA = tuple((-_signs[..., None] * _rows * _units).astype(np.float32))  # for training, and held out
 X = np.full(COLUMNS, -5, np.float32)  # a log penalty for each column
 
 
@@ -37,7 +37,7 @@ def inner_loss(y: jax.Array, x: jax.Array, rows: jax.Array) -> jax.Array:
 
 @functools.cache
 def exact() -> np.ndarray:
-    (train, held_out), penalty, y = np.float64(DATA), np.exp(np.float64(X)), np.zeros(COLUMNS)
+    (train, held_out), penalty, y = np.array(DATA, float), np.exp(X, dtype=float), np.zeros(COLUMNS)
     for _ in range(8):
         chance = scipy.special.expit(train @ y)
         hessian = train.T * (chance * (1 - chance)) @ train / ROWS + np.diag(penalty)
@@ -77,7 +77,7 @@ def peer(name: str, solve: Callable[..., jax.Array], dtype: Any) -> Contender | 
     def compiled(data: Any, inner: float, linear: float) -> jax.Array:
         return jax.grad(lambda x: jax.nn.softplus(data[2] @ solve(x, data[1], inner, linear)).mean())(data[0])
 
-    def gradient(inner: float, linear: float) -> np.ndarray:
+    def gradient(inner: Any, linear: Any) -> np.ndarray:
         with jax.enable_x64(dtype == np.float64):
             return np.asarray(compiled(data, float(inner), float(linear)))
 

@@ -47,7 +47,8 @@ class GPT2:
             parts = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
             shapes |= {f"h.{block}.{name}": (a * width, b * width) for name, (a, b) in parts.items()}
             shapes |= {f"h.{block}.ln_1": (width,), f"h.{block}.ln_2": (width,)}
-        random, weights = np.random.default_rng(0), {}
+        random = np.random.default_rng(0)
+        weights: dict[str, jax.Array] = {}
         for name, shape in shapes.items():
             matrix = random.normal(size=shape) / width**0.5 if len(shape) == 2 else np.ones(shape)
             weights |= {f"{name}.weight": jnp.asarray(matrix), f"{name}.bias": jnp.zeros(shape[-1])}
@@ -67,7 +68,7 @@ class GPT2:
             return inputs @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
         def normalised(name: str, inputs: jax.Array) -> jax.Array:
-            standard = jax.nn.standardize(inputs, algorithm="stable")
+            standard = jax.nn.standardize(inputs, variance=inputs.var(-1, keepdims=True))
             return standard * weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
         hidden = weights["wte.weight"][tokens[:-1]] + weights["wpe.weight"][:length]

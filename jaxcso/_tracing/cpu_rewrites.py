@@ -132,7 +132,7 @@ def _is_known(equation: Any) -> bool:
     return on_one_device and active == _PARAMETERS[equation.primitive.name]
 
 
-def _computed_by(function: Callable[..., jax.Array], equation: Any, **settings: Any) -> Any:
+def _computed_by(function: Callable[..., Any], equation: Any, **settings: Any) -> Any:
     """The equation as a call of the function, provided that its results keep their types."""
     # The user may have switched 64-bit types on or off for just this equation.
     wide = any(atom.aval.dtype.name in _WIDE_DTYPES for atom in (*equation.invars, *equation.outvars))
@@ -143,7 +143,7 @@ def _computed_by(function: Callable[..., jax.Array], equation: Any, **settings: 
 
 
 @functools.lru_cache(maxsize=512)
-def _as_call(function: Callable[..., jax.Array], inputs: tuple[Any, ...], wide: bool, **settings: Any) -> Any:
+def _as_call(function: Callable[..., Any], inputs: tuple[Any, ...], wide: bool, **settings: Any) -> Any:
     with jax.enable_x64(wide):
         examples = [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in inputs]
         (call,) = jax.make_jaxpr(jax.jit(functools.partial(function, **settings)))(*examples).eqns

@@ -56,9 +56,9 @@ class Factor:
         if np.bincount(mask.indices).max() > _MOST_IN_A_ROW:
             return None
         clashes, colours = mask @ mask.T, np.full(size, -1)
-        for row in range(size):
-            taken = colours[clashes.indices[clashes.indptr[row] : clashes.indptr[row + 1]]]
-            colours[row] = np.bincount(taken + 1, minlength=taken.max() + 3)[1:].argmin()
+        for place in range(size):
+            taken = colours[clashes.indices[clashes.indptr[place] : clashes.indptr[place + 1]]]
+            colours[place] = np.bincount(taken + 1, minlength=taken.max() + 3)[1:].argmin()
         return cls(rows, mask, colours, is_symmetric, epsilon)
 
     def renew(self, y: np.ndarray) -> None:

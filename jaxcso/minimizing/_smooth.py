@@ -149,8 +149,8 @@ class Smooth:
             if is_fresh := is_stale or not inverse.is_exact:
                 inverse.renew(y)
             step, before = -inverse.solve(y, here.imbalance), here
-            size = np.linalg.norm(y * inverse.root) + np.sqrt(np.abs(here.inner)) / 32
-            share = np.linalg.norm(step * inverse.root) / size if step.any() else 0.0
+            size = _norm(y * inverse.root) + np.sqrt(np.abs(here.inner)) / 32
+            share = _norm(step * inverse.root) / size if step.any() else 0.0
             length, y, here = self._search(y, v, here, step, size, may_shorten=is_fresh)
             is_stale, last_share = share > max(_SLOW * last_share, self._epsilon**0.75), share
             if length < 1 or share > _NEAR:
@@ -163,8 +163,8 @@ class Smooth:
             v = self._rounded(v + inverse.solve(y, here.f_y - here.product, transposed=True))
             here, reports = self._at(y, v)
             terms = self._terms(y, v, start) if terms is None else terms
-            value, moved = here.value - v @ here.imbalance, np.linalg.norm(here.gradient - before.gradient)
-            change = max(moved and moved / max(terms, *map(np.linalg.norm, (here.f_x, here.cross_term))), share)
+            value, moved = here.value - v @ here.imbalance, _norm(here.gradient - before.gradient)
+            change = max(moved and moved / max(terms, _norm(here.f_x), _norm(here.cross_term)), share)
             if not np.isfinite(change + value):
                 raise Unsure
             rate = change / last_change if np.isfinite(last_change) else np.nan
@@ -180,12 +180,11 @@ class Smooth:
         """Of F_x' v, with generic weights that undo any cancellation."""
         root = self._inverse.root
         if start is not None and all(
-            np.linalg.norm((new - old) * root) < _NEAR * np.linalg.norm(old * root)
-            for new, old in [(y, start.y), (v, start.v)]
+            _norm((new - old) * root) < _NEAR * _norm(old * root) for new, old in [(y, start.y), (v, start.v)]
         ):
             return start.terms
         weights = np.random.default_rng(0).uniform(-1, 1, (2, v.size))
-        return float(max(np.linalg.norm(self._at(y, v * each)[0].cross_term) for each in weights))
+        return float(max(_norm(self._at(y, v * each)[0].cross_term) for each in weights))
 
     def _search(
         self, y: np.ndarray, v: np.ndarray, here: Local, step: np.ndarray, size: float, *, may_shorten: bool
@@ -198,8 +197,8 @@ class Smooth:
                 rounding = ROUNDING_UNITS * self._epsilon * (abs(here.inner) + size**2)
                 is_better = there.inner <= here.inner + length * (step @ here.imbalance) / 8 + rounding
             else:
-                again = np.linalg.norm(self._inverse.solve(y, there.imbalance) * root)
-                is_better = again <= (1 - length / 2) * np.linalg.norm(step * root) + self._epsilon**0.6 * size
+                again = _norm(self._inverse.solve(y, there.imbalance) * root)
+                is_better = again <= (1 - length / 2) * _norm(step * root) + self._epsilon**0.6 * size
             if is_better and np.isfinite(there.imbalance).all():
                 return length, ahead, there
         if may_shorten:
@@ -212,7 +211,7 @@ class Smooth:
         u = np.random.default_rng(0).uniform(-1, 1, y.size) / root
         w = self._rounded(u if self._is_symmetric else self._inverse.solve(y, u * root**2, transposed=True))
         here = self._at(y, w)[0]
-        size = (np.linalg.norm(y * root) + np.sqrt(np.abs(here.inner))) / y.size**0.5
+        size = (_norm(y * root) + np.sqrt(np.abs(here.inner))) / y.size**0.5
         for power in (3, 2, 4):
             ahead, behind = (self._rounded(y + sign * self._epsilon ** (power / 8) * size * u) for sign in (1, -1))
             seen = w @ (self._at(ahead, w)[0].imbalance - self._at(behind, w)[0].imbalance)
@@ -250,6 +249,10 @@ class Smooth:
         return self._compiled[name](arguments)
 
 
+def _norm(vector: np.ndarray) -> Any:
+    return np.linalg.norm(vector)
+
+
 def _first_batch(problem: BilevelProblem, level: str) -> LazyStack:
     return Stream.of(problem, Batches(level)).fresh(jax.random.key(0))
 
@@ -258,8 +261,8 @@ def _local(landscape: Landscape, y: Vector, v: jax.Array) -> tuple[Local, Tree, 
     here, losses, tree = Linearised(landscape, y), landscape.inner.losses, landscape.space.tree(y)
     batch = None if losses.problem.sample_outer is None else _first_batch(losses.problem, "outer").take(0)
     (value, extras), (f_x, f_y) = jax.value_and_grad(losses.outer, (0, 1), has_aux=True)(landscape.inner.x, tree, batch)
-    Jv, product = here.products(Vector([v]))
-    F, product, Jv, f_x, f_y = (ravel_pytree(part)[0] for part in (here.gradient, product, Jv, f_x, f_y))
+    parts = here.gradient, *here.products(Vector([v])), f_x, f_y
+    F, Jv, product, f_x, f_y = (ravel_pytree(part)[0] for part in parts)
     return Local(landscape.value(y), F, product, Jv, value, f_x, f_y), tree, trees.widen(extras) or None
 
 

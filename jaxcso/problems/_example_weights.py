@@ -121,11 +121,11 @@ def example_weights(
 
     def with_key(key: jax.Array, step: jax.Array) -> tuple[jax.Array | None, jax.Array]:
         own = jax.random.fold_in(jax.random.fold_in(key, checks.LARGEST_COUNT), step)  # no pass has this number
-        return padded and padded.sample(key, step), own
+        return None if padded is None else padded.sample(key, step), own
 
     def inner_loss(x: jax.Array, params: Tree, batch: Any, *running: Tree) -> Any:
         places, key = batch if is_random else (batch, None)
-        return weighted(x, params, places, *running, key) if running else weighted(x, params, places, None, key)[0]
+        return weighted(x, params, places, running[0], key) if running else weighted(x, params, places, None, key)[0]
 
     def evaluated_at(trained: Tree) -> tuple[BilevelProblem, Tree]:
         if state is not None and not (isinstance(trained, tuple) and len(trained) == 2):
