@@ -9,6 +9,7 @@ import math
 import jax
 import numpy as np
 
+from jaxcso.bilevel.solvers._settled import ROUNDING_UNITS
 from jaxcso.minimizing._descent import Unbounded
 from jaxcso.minimizing._fit import Errors, Fit
 from jaxcso.minimizing._groups import Group, Pool, Tail, bound
@@ -148,7 +149,12 @@ def evaluate_by_sampling(source: Source, search: Search, key: jax.Array) -> None
             is_settled = not stream.choose_block(pool, values, pool.column, needed) and pool.is_seasoned
             if tolerance and is_settled and needed > 3 * stream.budget:
                 give_up(needed)
-    if stream.tail.is_heavy() or pool.bias_per_refinement(pool.column(CORRECTION), pool.column(REFINEMENT)) > _ENDLESS:
+    # Rounding leaves a bias too, which more inner draws do not lower.
+    refinements, rounding = pool.column(REFINEMENT), ROUNDING_UNITS * search.coordinates.epsilon * abs(search.value)
+    matters = abs(pool.mean(refinements)) > noise / 100 + rounding
+    if stream.tail.is_heavy() or (
+        matters and pool.bias_per_refinement(pool.column(CORRECTION), refinements) > _ENDLESS
+    ):
         fail("heavy_tail")
     if search.value_error > tolerance > 0:
         give_up(1.5 * stream.budget * (search.value_error / tolerance) ** 2)

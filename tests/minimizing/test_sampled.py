@@ -299,3 +299,24 @@ def test_an_infinite_value_is_no_number(level):
         )
     with pytest.raises(jaxcso.Failed, match="tail is too heavy"):
         jaxcso.evaluate(problem, 1.0, key=KEY)
+
+
+@slow
+def test_a_bias_of_rounding_alone_is_no_heavy_tail():
+    """With the exact posterior as the proposal, all the inner values of a point are equal."""
+    normal_density = jax.scipy.stats.norm.logpdf
+
+    def posterior(key, design, theta, outcome):
+        mean, deviation = design * outcome / (1 + design**2), (1 + design**2) ** -0.5
+        draw = mean + deviation * normal(key)
+        return draw, normal_density(draw, mean, deviation)
+
+    problem = jaxcso.problems.information_gain(
+        log_likelihood=lambda design, theta, outcome: normal_density(outcome, design * theta),
+        sample_prior=normal,
+        sample_outcome=lambda key, design, theta: design * theta + normal(key),
+        log_prior=normal_density,
+        proposal=posterior,
+    )
+    value = jaxcso.evaluate(problem, 30.0)
+    assert abs(value.value + np.log(1 + 30**2) / 2) <= 1.5 * value.error < 0.02
