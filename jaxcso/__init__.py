@@ -54,7 +54,7 @@ from jaxcso.running._state import Result
 from jaxcso.transforms._links import as_loss, as_transform, project
 from jaxcso.transforms._tasks import over_tasks
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BilevelDiagnosis",

@@ -139,6 +139,7 @@ class Run:
     repeats: bool = False  # whether it draws nothing, so that every release goes on from its save in the same way
     killed: bool = False  # whether its save was made on the way, in place of at the end
     x64: bool = False
+    is_current: bool = True  # or only the release that it is listed under could write its save
 
     def arguments(self):
         usual = {"optimizer": optax.sgd(0.1, momentum=0.5), "x0": X0, "key": random.key(3), "record_every": 3}
@@ -241,11 +242,68 @@ SINCE["0.2.0"] = {
         lambda: jaxcso.direct(FIXED, jaxcso.InnerLoop(optax.sgd(0.3), 4, warm_start=True, tolerance=0.01)),
         lambda: {"optimizer": optax.sgd(0.01)},
         repeats=True,
+        is_current=False,
     ),
     "line-search": Run(lambda: jaxcso.itd(FIXED, COLD), lambda: {"optimizer": optax.lbfgs()}, repeats=True),
     "line-search-aid": Run(lambda: jaxcso.aid(FIXED, WARM, steps=2), lambda: {"optimizer": optax.lbfgs()}),
     "data": Run(lambda: bowl, lambda: {"data": (np.sin(item * POINTS[0]) for item in range(20))}, repeats=True),
     "data-with-state": Run(lambda: lambda item: aim_at(item[:2]), lambda: {"data": Loader()}, repeats=True),
+}
+
+
+def as_root():
+    def imbalance(x, y, batch):
+        return {"head": 2 * y["head"] + jnp.tanh(y["head"][::-1]) * MIXING[:, 2] - MIXING @ x["w"] - x["b"]}
+
+    return jaxcso.BilevelProblem(
+        inner_root=imbalance, outer_loss=outer_loss, inner_init=lambda x: {"head": jnp.zeros(2)}, has_aux=True
+    )
+
+
+def with_constraint():
+    return dataclasses.replace(FIXED, inner_inequalities=lambda x, y: y["head"].sum(keepdims=True) + 1 - x["b"])
+
+
+def with_statistics():
+    def train(pull, y, batch, state):
+        state = {"mean": 0.9 * state["mean"] + 0.1 * y["head"], "count": state["count"] + 1}
+        return inner_loss(pull, y, batch), state
+
+    return dataclasses.replace(
+        FIXED,
+        inner_loss=train,
+        outer_loss=lambda x, y, batch, state: outer_loss(x, y, state["mean"] + 0.4),
+        inner_state=lambda x: {"mean": jnp.zeros(2), "count": jnp.int32(0)},
+    )
+
+
+def on_pairs(item):
+    problem = jaxcso.problems.contrastive(lambda x, row: row * x["w"] + x["b"], *item["views"], temperature=1.0)
+    return jaxcso.sox(problem, rows=item["row"], table_size=6, rate=0.4)
+
+
+def pairs():
+    items = [{"row": (np.arange(3) + at) % 6, "views": np.cos([at + POINTS[:3], at + POINTS[2:]])} for at in range(20)]
+    return {"data": items}
+
+
+def marginal():
+    def negative_log_joint(x, z):
+        return jnp.sum(jnp.cosh(z - MIXING @ x["w"]) + (z - x["b"]) ** 2 / 2)
+
+    return jaxcso.problems.laplace(negative_log_joint, lambda x: jnp.zeros(2))
+
+
+SINCE["0.3.0"] = {
+    "newton": Run(lambda: jaxcso.aid(FIXED, damping="auto", warm_start=True), repeats=True),
+    "root": Run(lambda: jaxcso.aid(as_root()), repeats=True),
+    "constrained": Run(lambda: jaxcso.aid(with_constraint()), repeats=True),
+    "laplace": Run(lambda: jaxcso.aid(marginal()), repeats=True),
+    "inner-state": Run(lambda: jaxcso.itd(with_statistics(), WARM, step_weights=np.full(20, 0.05)), repeats=True),
+    "inner-state-carried": Run(lambda: jaxcso.rtho(with_statistics(), going_on(carry_state=True)), repeats=True),
+    "rows": Run(lambda: on_pairs, pairs, repeats=True),
+    "default-smoothing": Run(lambda: jaxcso.pzobo(SAMPLED, COLD, directions=2)),
+    "schedule-free": Run(bowl, lambda: {"optimizer": optax.contrib.schedule_free_sgd(0.1)}, repeats=True),
 }
 RUNS = {name: run for runs in SINCE.values() for name, run in runs.items()}
 
@@ -287,14 +345,16 @@ def anonymous(member):
     )
 
 
-def write_archive(version):
+def written_by(version):
     versions = list(SINCE)
-    names = [name for since in versions[: versions.index(version) + 1] for name in SINCE[since]]
-    with tempfile.TemporaryDirectory() as root:
-        for name in names:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore" if name == "capped" else "error", RuntimeWarning)
-                write_save(RUNS[name], pathlib.Path(root, name))
+    earlier = [name for since in versions[: versions.index(version)] for name in SINCE[since] if RUNS[name].is_current]
+    return earlier + list(SINCE[version])
+
+
+def write_archive(version):
+    with tempfile.TemporaryDirectory() as root, warnings.catch_warnings(action="error", category=RuntimeWarning):
+        for name in written_by(version):
+            write_save(RUNS[name], pathlib.Path(root, name))
         with tarfile.open(ARCHIVES / f"{version}.tar.xz", "x:xz") as archive:
             for path in sorted(pathlib.Path(root).iterdir()):
                 archive.add(path, path.name, filter=anonymous)

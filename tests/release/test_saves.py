@@ -10,15 +10,14 @@ import numpy as np
 import pytest
 
 import jaxcso
-from tests.release.runs import ARCHIVES, COLD, LATER, RUNS, SAMPLED, SAVED, SINCE, arrays
+from tests.release.runs import ARCHIVES, COLD, LATER, RUNS, SAMPLED, SAVED, arrays, written_by
 
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in ARCHIVES.iterdir())
 QUICK = ("average", "odd-leaves", "data")
 
 
 def saved_by(name):
-    since = next(version for version, runs in SINCE.items() if name in runs)
-    return [version for version in list(SINCE)[list(SINCE).index(since) :] if version in RELEASES]
+    return [version for version in RELEASES if name in written_by(version)]
 
 
 def unpack(version, name, folder):
@@ -87,7 +86,7 @@ def test_a_released_save_restores_a_loader_without_reading_past_its_items(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", saved_by("pzobo"))
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
 def test_a_released_save_with_the_default_smoothing_opens(version, tmp_path):
     """The released runs state a smoothing, so the manifest is given the one that those releases recorded by default."""
     folder, released = unpack(version, "pzobo", tmp_path)
