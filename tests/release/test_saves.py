@@ -46,6 +46,10 @@ def assert_close(found, wanted, tolerance):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in RUNS if saved_by(name)]
 )
 def test_a_released_save_opens_whole_and_goes_on(name, tmp_path):
+    assert_opens_and_goes_on(name, saved_by(name), tmp_path)
+
+
+def assert_opens_and_goes_on(name, versions, tmp_path):
     run = RUNS[name]
     with jax.enable_x64(run.x64):
         arguments = run.arguments()  # shared by all the calls, so that they compile once
@@ -54,7 +58,7 @@ def test_a_released_save_opens_whole_and_goes_on(name, tmp_path):
             loader = {"data": run.options()["data"]} if "data" in arguments else {}
             return jaxcso.run(**arguments | loader | options)
 
-        for version in saved_by(name):
+        for version in versions:
             folder, released = unpack(version, name, tmp_path)
             opened = call(steps=SAVED, checkpoint=folder)
             assert opened.steps == SAVED
@@ -73,9 +77,11 @@ def test_a_released_save_opens_whole_and_goes_on(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["aid-warm", "product-batches", "tolerances", "line-search-aid"])
-def test_a_released_save_of_aid_also_goes_on_unchecked(name, tmp_path, monkeypatch):
+def test_only_a_save_from_before_the_check_also_goes_on_unchecked(name, tmp_path, monkeypatch):
     monkeypatch.setattr(jaxcso, "aid", functools.partial(jaxcso.aid, inexact=True))
-    test_a_released_save_opens_whole_and_goes_on(name, tmp_path)
+    assert_opens_and_goes_on(name, [version for version in saved_by(name) if version in ("0.1.0", "0.2.0")], tmp_path)
+    with pytest.raises(ValueError, match="inexact is False there and True here"):
+        assert_opens_and_goes_on(name, ["0.3.0"], tmp_path)
 
 
 def test_a_released_save_restores_a_loader_without_reading_past_its_items(tmp_path):
