@@ -4,7 +4,7 @@ var Scorer = {
     score +
     (anchor ? 3 : 0) -
     (/^(results|performance|data$)/.test(page) ? 5 : 0) -
-    (title.startsWith("jaxcso.problems.") ? 15 : 0), // a builder is named after its topic, whose guide comes first
+    (title.startsWith("jaxcso.problems.") ? 5 : 0), // a builder is named after its topic, whose guide comes first
   objNameMatch: 11,
   objPartialMatch: 6,
   objPrio: { 0: 15, 1: 5, 2: -5 },
