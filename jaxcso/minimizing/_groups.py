@@ -21,6 +21,8 @@ from jaxcso.minimizing._sources import (
 
 _ENOUGH_TO_STOP = 16  # groups. With fewer, a scatter that is small by chance would often end the run
 _EXTREMES = 50
+_USUAL = 1e-3  # of the mean distance from the median point. Nearer points are not told apart
+FEWEST_DECIDING = 20  # points, for an interval
 _HEAVIEST_TAIL = 0.7  # the Pareto shape above which means settle too slowly (Vehtari et al., 2024)
 
 
@@ -35,33 +37,52 @@ class Group:
 
 
 class Tail:
-    """The most extreme points so far, in the value and in the gradient."""
+    """How far the points so far lie from the usual one, in the value and in the gradient."""
 
     def __init__(self) -> None:
         self._count, self._extremes = 0, np.zeros((0, 2))
+        self._sums, self._squares = np.zeros(2), np.zeros(2)
         self._first: list[np.ndarray] = []
-        self._scale: tuple[np.ndarray, np.ndarray] | None = None
+        self._scale: np.ndarray | None = None
 
     def add(self, points: np.ndarray) -> None:
-        self._count += len(points)
+        """A chunk has its own centre, since x moves from one to the next."""
+        self._count, centre = self._count + len(points), np.median(points, axis=0)
+        sizes = np.abs(points - centre)
         if self._scale is None:
-            self._first.append(points)
+            self._first.append(sizes)
             if self._count < 4 * _EXTREMES:
                 return
-            points = np.concatenate(self._first)
-            centre = np.median(points, axis=0)
-            self._scale = centre, np.maximum(np.abs(points - centre).mean(axis=0), 1e-4 * np.abs(centre)) + 1e-100
-        sizes = np.abs(points - self._scale[0]) / self._scale[1]
+            sizes = np.concatenate(self._first)
+            self._scale = np.maximum(sizes.mean(axis=0), 1e-4 * np.abs(centre)) + 1e-100
+        sizes = sizes / self._scale
         sizes = np.column_stack([sizes[:, 0], sizes[:, 1:].max(axis=1, initial=0)])
-        self._extremes = np.sort(np.concatenate([self._extremes, sizes]), axis=0)[-_EXTREMES - 1 :]
+        self._extremes = np.sort(np.concatenate([self._extremes, sizes]), axis=0)[-5 * _EXTREMES :]
+        sizes = np.clip(sizes, _USUAL**2, 1e120)
+        self._sums, self._squares = self._sums + sizes.sum(axis=0), self._squares + (sizes**2).sum(axis=0)
+
+    def deciding(self, points: float | None = None) -> float:
+        """How many of so many points decide the mean, by Kish's effective size. Of a rare event, it is the count."""
+        share = 1.0 if self._scale is None else float((self._sums**2 / self._squares).min()) / self._count
+        return share * (self._count if points is None else points)
 
     def is_heavy(self, *, surely: bool = False) -> bool:
-        """By Hill's estimate, and by the same among the very largest, which a rare event of bounded size passes."""
-        if (count := min(_EXTREMES, self._count // 50)) < 10:
-            return False
-        logs, limit = np.log(np.maximum(self._extremes, 1e-3)), _HEAVIEST_TAIL * (_EXTREMES / count) ** 0.25
-        shape, top = (logs[-some:].mean(axis=0) - logs[-some - 1] for some in (count, 10))
-        return bool(((shape > limit * (1.25 if surely else 1)) & (top > limit * (0.8 if surely else 0.5))).any())
+        """Any rare event has a heavy `shape`. `top` clears one of bounded size, and `band` one that was seldom met."""
+        shape, top, band = self._shapes(self._count // (200 if surely else 50))
+        return bool(((shape > (1.25 if surely else 1)) & (top > (0.8 if surely else 0.5)) & (band > 1)).any())
+
+    def is_too_thin(self) -> bool:
+        """Whether the draws met too few rare cases for an interval, or to show that their own tail is light."""
+        shape, top, _ = self._shapes(self._count // 50)
+        return self.deciding() < FEWEST_DECIDING or bool(((shape > 1.25) & (top > 1)).any())
+
+    def _shapes(self, count: int) -> np.ndarray:
+        """Hill's estimates over their limits: among so many points, among the largest ten, and in a band further in."""
+        if (count := min(count, _EXTREMES)) < 10:
+            return np.zeros((3, 2))
+        logs, limit = np.log(np.maximum(self._extremes, _USUAL)), _HEAVIEST_TAIL * (_EXTREMES / count) ** 0.25
+        shape, top = ((logs[-some:].mean(axis=0) - logs[-some - 1]) / limit for some in (count, 10))
+        return np.stack([shape, top, (logs[-4 * count] - logs[-5 * count]) / np.log(5 / 4) / _HEAVIEST_TAIL])
 
 
 def measure(

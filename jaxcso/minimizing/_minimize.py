@@ -55,8 +55,8 @@ def minimize(
         x0: The start: a pytree. Leaves that are not floats pass through unchanged.
         key: A JAX key, for a sampled problem. By default ``jax.random.key(0)``.
         tolerance: The ``error`` to stop at: a number, or a tree like ``x0``. ``None`` or infinity leaves an entry out.
-        budget: The most draws to make. A sampled problem gets a million, or up to 1e8 to reach a ``tolerance``. An
-            estimator counts its batches, and a gradient that draws none counts as one.
+        budget: The most draws to make. A sampled problem gets a million, up to 1e7 to meet enough rare cases, or up to
+            1e8 to reach a ``tolerance``. An estimator counts its batches, and a gradient that draws none counts as one.
         bounds: ``(low, high)``, each a number, ``None`` or a tree like ``x0``. No point outside them is tried.
         projection: ``projection(x)``: the nearest point of a convex set, in JAX, such as
             ``optax.projections.projection_simplex``.
@@ -121,7 +121,7 @@ def evaluate(
         x: Where to evaluate it: a pytree.
         key: A JAX key, for a sampled problem. By default ``jax.random.key(0)``.
         tolerance: The error to stop at.
-        budget: The most draws to make: by default a million, or up to 1e8 to reach a ``tolerance``.
+        budget: The most draws to make: by default, as for :func:`minimize`.
 
     Returns:
         A :class:`Value`, which unpacks as ``value, error, samples``.

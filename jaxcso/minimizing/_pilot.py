@@ -51,7 +51,7 @@ class Model:
 class Sample:
     def __init__(self, sampler: Sampler, parts: list[list[Place]], search: Search) -> None:
         self.sampler, self.parts, self._search, self._coordinates = sampler, parts, search, search.coordinates
-        self.cost = sampler.cost * sum(map(len, parts))
+        self.cost, self.points = sampler.cost * sum(map(len, parts)), sampler.points * sum(map(len, parts))
         fits = trees.size_in_bytes(sampler.draw(parts[0][0])) * sum(map(len, parts)) <= _MOST_KEPT_BYTES
         self._kept = [[sampler.draw(place) for place in part] if fits else [] for part in parts]
         self._lowest: Point | None = None

@@ -12,7 +12,7 @@ import numpy as np
 from jaxcso.bilevel.solvers._settled import ROUNDING_UNITS
 from jaxcso.minimizing._descent import Unbounded
 from jaxcso.minimizing._fit import Errors, Fit
-from jaxcso.minimizing._groups import Group, Pool, Tail, bound
+from jaxcso.minimizing._groups import FEWEST_DECIDING, Group, Pool, Tail, bound
 from jaxcso.minimizing._pilot import Model, Sample
 from jaxcso.minimizing._search import DEFAULT_BUDGET, FLAT, Search, fail
 from jaxcso.minimizing._sources import CORRECTION, ESTIMATE, REFINEMENT, Place, Source
@@ -51,7 +51,7 @@ class Sampled:
                     radius, errors = _RADIUS, fit.errors(search.coordinates.epsilon)
                     search.error, search.value_error = errors.total, errors.of_value
                 search.record(fit.gradient(x))
-                if stream.is_spent or (search.is_within_tolerance() and fit.pool.is_seasoned):
+                if stream.is_spent or (search.is_within_tolerance() and stream.is_enough(fit.pool)):
                     return self._finish()
                 if is_look:
                     next_look = _LOOKS * search.samples
@@ -95,7 +95,8 @@ class Sampled:
         places = [place for group in stream.groups for place in group.places]
         is_due = len(places) * sampler.cost >= 3 * self.sample.cost or self.sample.sampler is not sampler
         is_released = (model.held & ~search.region.held(search.x, fit.gradient(search.x))).any()
-        if model.is_hazy and is_due and len(places) * sampler.cost * self.size <= 20 * min(stream.budget, 10**7):
+        is_hazy = model.is_hazy or stream.tail.deciding(self.sample.points) < FEWEST_DECIDING
+        if is_hazy and is_due and len(places) * sampler.cost * self.size <= 20 * min(stream.budget, 10**7):
             self.sample = Sample(sampler, _dealt(stream.groups), search)
             self._start_from(self.sample.minimise(search.x, model))
         elif is_released or model.distance(search.x - model.centre) > 2:
@@ -110,8 +111,7 @@ class Sampled:
 
     def _finish(self) -> str:
         search = self.search
-        if self.stream.tail.is_heavy():
-            fail("heavy_tail")
+        self.stream.check_tail()
         if search.tolerance is not None and not search.is_within_tolerance():
             self._give_up(1.5 * self.stream.budget * search.furthest_from_tolerance()[0] ** 2)
         return "budget" if search.tolerance is None else "tolerance"
@@ -140,7 +140,7 @@ def evaluate_by_sampling(source: Source, search: Search, key: jax.Array) -> None
         values, (bias, lasting) = pool.column(ESTIMATE), pool.bias_of_value()
         noise, search.value = np.linalg.norm(pool.margins(values), axis=0), pool.mean(values).item()
         search.value_error = bound(noise, bias).item() + 4 * search.coordinates.epsilon * abs(search.value)
-        if stream.is_spent or (search.value_error <= tolerance and pool.is_seasoned):
+        if stream.is_spent or (search.value_error <= tolerance and stream.is_enough(pool)):
             break
         if search.samples >= next_look:
             next_look, needed = _LOOKS * search.samples, stream.draws_needed(pool, noise, np.array(lasting))
@@ -149,12 +149,11 @@ def evaluate_by_sampling(source: Source, search: Search, key: jax.Array) -> None
             is_settled = not stream.choose_block(pool, values, pool.column, needed) and pool.is_seasoned
             if tolerance and is_settled and needed > 3 * stream.budget:
                 give_up(needed)
+    stream.check_tail()
     # Rounding leaves a bias too, which more inner draws do not lower.
     refinements, rounding = pool.column(REFINEMENT), ROUNDING_UNITS * search.coordinates.epsilon * abs(search.value)
     matters = abs(pool.mean(refinements)) > noise / 100 + rounding
-    if stream.tail.is_heavy() or (
-        matters and pool.bias_per_refinement(pool.column(CORRECTION), refinements) > _ENDLESS
-    ):
+    if matters and pool.bias_per_refinement(pool.column(CORRECTION), refinements) > _ENDLESS:
         fail("heavy_tail")
     if search.value_error > tolerance > 0:
         give_up(1.5 * stream.budget * (search.value_error / tolerance) ** 2)

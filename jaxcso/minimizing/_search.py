@@ -81,7 +81,7 @@ class Search:
     def sampling_budget(self) -> int:
         budget = self.budget = self.budget or (DEFAULT_BUDGET if self.tolerance is None else _BUDGET_FOR_TOLERANCE)
         if self.bar is not None and self.tolerance is None:
-            self.bar.reset(budget)
+            self.bar.total = budget
         return budget
 
     def fail_for_budget(self, state: str, needed: float, remedy: str = "") -> NoReturn:

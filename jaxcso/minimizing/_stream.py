@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxcso.minimizing._groups import Group, Pool, Tail, measure
+from jaxcso.minimizing._groups import FEWEST_DECIDING, Group, Pool, Tail, measure
 from jaxcso.minimizing._search import DEFAULT_BUDGET, Search, fail
 from jaxcso.minimizing._sources import CORRECTION, INNER_NOISE, REFINEMENT, Place, Source
 
@@ -14,6 +14,7 @@ PARTS = 8  # the fewest groups whose scatter is trusted at all
 _CHUNKS = 256  # in a budget, up to the default one
 _FEWEST_GROUPS = 28  # of the largest size, in a budget
 _FIRST_BLOCK = 4
+_MOST_FOR_RARE_CASES = 10**7  # draws, where no budget was given
 _POINTS_PER_ENTRY = 10  # in the first groups together
 
 
@@ -22,6 +23,7 @@ class Stream:
 
     def __init__(self, source: Source, search: Search, key: jax.Array, entries: int) -> None:
         self._source, self._search, self._key, self._drawn = source, search, key, 0
+        self._most_draws = search.budget or _MOST_FOR_RARE_CASES
         self.budget, self._fewest_points = search.sampling_budget(), max(_POINTS_PER_ENTRY * entries, 8 * PARTS)
         block, self._least_block = min(_FIRST_BLOCK, source.largest_block), 1
         while block > 1 and 8 * self._fewest_points * source.cost(block) > self.budget:
@@ -37,6 +39,19 @@ class Stream:
     @property
     def is_spent(self) -> bool:
         return self.left < self.sampler.cost
+
+    def is_enough(self, pool: Pool) -> bool:
+        """To stop before the budget is spent."""
+        return pool.is_seasoned and self.tail.deciding() >= 2 * FEWEST_DECIDING
+
+    def check_tail(self) -> None:
+        """At the end."""
+        if self.tail.is_heavy():
+            fail("heavy_tail")
+        if self.tail.is_too_thin():
+            needed = self.budget * max(3, 3 * FEWEST_DECIDING / self.tail.deciding())
+            remedy = f"Pass budget={needed:.1e}, or draw such cases more often and weight them."
+            self._search.fail_for_budget("a few rare cases decide the objective, too few for an error", needed, remedy)
 
     def places(self, chunks: int) -> list[Place]:
         """Of a new group, which is paid for."""
@@ -60,6 +75,9 @@ class Stream:
         if group.doubts:
             fail(*group.doubts, first="The objective fails on some draws.")
         self.groups.append(group)
+        if self.is_spent and self.budget < self._most_draws and self.tail.is_too_thin() and not self.tail.is_heavy():
+            self._search.budget = min(3 * self.budget, self._most_draws)
+            self.budget = self._search.sampling_budget()
 
     def deepen(self) -> bool:
         """Far more inner draws, if they can be had."""
@@ -93,7 +111,12 @@ class Stream:
             bias = (seen if ratio >= 1 else possible) * (factor * decay) ** 2
             return (noise + 3 * bias) * (1 if block == now else 1.25)  # a change is compiled, so must gain clearly
 
-        if not (others := self._other_blocks()) or (best := min([now, *others], key=squared_error)) == now:
+        def sees_enough(block: int) -> bool:
+            """A bias that a few rare events show is no reason to meet even fewer."""
+            return min(self.tail.deciding(), self.tail.deciding(self.left / cost(block)) / 5) >= FEWEST_DECIDING
+
+        others = [block for block in self._other_blocks() if block < now or sees_enough(block)]
+        if not others or (best := min([now, *others], key=squared_error)) == now:
             return False
         self._least_block = best
         self._use(best)

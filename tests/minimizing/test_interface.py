@@ -26,6 +26,7 @@ def test_the_table_names_each_entry_to_the_digits_that_its_error_leaves():
         "  x['b']     -3.0000 ± 0.0003",
         "  x['w'][0]  1.00 ± 0.012",
         "  x['w'][1]  2.0000 ± inf",
+        "An infinite error marks an entry in which no curvature was found, as on a plateau.",
     ]
     assert str(result).startswith("Minimum (converged): ")
     assert str(jaxcso.Value(3.14159, 0.02, 10**6)) == "3.142 ± 0.02, from 1,000,000 draws"

@@ -281,6 +281,59 @@ def test_a_values_interval_counts_its_bias(name, monkeypatch):
     assert not is_covered(*intervals())
 
 
+def far_cvar(level):
+    return jaxcso.problems.nested_cvar(lambda _, xi, eta: eta, normal, lambda key, xi: xi + normal(key), level=level)
+
+
+@slow
+@pytest.mark.parametrize("level", [0.99, 0.999])
+def test_a_far_level_is_no_heavy_tail_and_its_errors_cover(level):
+    """At 0.999 the first pilot meets two cases beyond the threshold, so its curvature says nothing."""
+    problem, threshold = far_cvar(level), GAUSSIAN.inv_cdf(level)
+    results = [jaxcso.minimize(problem, ((), 0.0), key=jax.random.key(seed)) for seed in range(12)]
+    found = np.array([[each.params[1], each.value] for each in results])
+    errors = np.array([[each.error[1], each.value_error] for each in results])
+    assert is_covered(np.abs(found - [threshold, GAUSSIAN.pdf(threshold) / (1 - level)]), errors)
+    assert np.median(errors) < 0.2
+
+
+@slow
+def test_too_few_rare_cases_fail_with_a_budget_that_meets_enough():
+    problem, threshold = far_cvar(0.999), GAUSSIAN.inv_cdf(0.999)
+    with pytest.raises(jaxcso.Failed, match="rare cases"):
+        jaxcso.minimize(problem, ((), 0.0), budget=1e5)
+    with pytest.raises(jaxcso.Failed, match="rare cases") as failure:
+        jaxcso.evaluate(problem, ((), threshold), budget=1e5)
+    needed = float(str(failure.value).split("budget=")[1].split(",")[0])
+    value = jaxcso.evaluate(problem, ((), threshold), budget=needed)
+    assert abs(value.value - GAUSSIAN.pdf(threshold) / 0.001) < 1.5 * value.error < 0.5
+
+
+@slow
+def test_the_default_budget_grows_to_meet_enough_rare_cases():
+    threshold = GAUSSIAN.inv_cdf(0.9997)
+    value = jaxcso.evaluate(far_cvar(0.9997), ((), threshold))
+    assert abs(value.value - GAUSSIAN.pdf(threshold) / 0.0003) < 1.5 * value.error < 0.5
+    assert 1e6 < value.samples <= 1e7
+
+
+@pytest.mark.parametrize("chance", [1.0, 0.05, 0.01, 0.002])
+@pytest.mark.parametrize("noise", [0, 1])
+def test_a_rare_event_passes_just_if_its_own_tail_is_light(chance, noise):
+    random = np.random.default_rng(0)
+
+    def passes(sizes):
+        tail, shape = _groups.Tail(), (2048, 1)
+        for _ in range(28):
+            tail.add(noise * random.normal(size=shape) + (random.random(shape) < chance) * sizes(size=shape) / chance)
+            if tail.is_heavy(surely=True):
+                return False
+        return not (tail.is_heavy() or tail.is_too_thin())
+
+    assert sum(passes(random.exponential) for _ in range(20)) >= 19
+    assert sum(passes(random.standard_cauchy) for _ in range(20)) <= 6
+
+
 def test_a_values_tolerance_is_met_or_fails_early():
     value = jaxcso.evaluate(LOWER_BOUND, 1.0, key=KEY, tolerance=0.01)
     assert abs(value.value + 0.5) <= 1.5 * value.error <= 0.015
