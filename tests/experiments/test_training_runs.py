@@ -86,7 +86,8 @@ def test_distilled_images_beat_real_ones(run, monkeypatch):
 def test_unrolled_scores_predict_retraining(run, monkeypatch):
     monkeypatch.setattr(attribution, "load_mnist", lambda _: (noisy_digits(600, 0.3), noisy_digits(20, 0.3)))
     monkeypatch.setattr(attribution, "WIDTHS", (784, 8, 10))
-    monkeypatch.setitem(attribution.RECIPES, "dattri", attribution.RECIPES["dattri"]._replace(passes=3))
+    for name, passes in {"gelu": 5, "dattri": 3}.items():
+        monkeypatch.setitem(attribution.RECIPES, name, attribution.RECIPES[name]._replace(passes=passes))
     gelu, dattri = run("attribution --recipes gelu dattri")
     assert gelu["unrolled: 1% dropped"] > 0.9
     assert gelu["centred: half dropped"] > gelu["unrolled: half dropped"] > 0
