@@ -81,6 +81,8 @@ def test_run_keeps_everything_sharded_in_a_quarter_of_the_memory(method, axes, m
         return consuming(program, argument)
 
     monkeypatch.setattr(Program, "consuming", measured)
+    # As on an accelerator. Without its fused sums, an old XLA on a CPU keeps a few more shards alive.
+    monkeypatch.setattr("jaxcso._tracing.program.compiler_options", dict)
     estimator = METHODS[method]()
     with jaxcso.rewrites(method != "pzobo"):  # they shrink its large draws, and a mesh gets none
         alone, split = (
