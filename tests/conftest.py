@@ -8,6 +8,7 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # later ones have 
     quicker = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {quicker}"
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # beside another worker, its threads spin for each other
 
 import hypothesis
 import jax
