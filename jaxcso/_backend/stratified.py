@@ -18,12 +18,15 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxcso._core import hardware
 from jaxcso._tracing.threefry import _threefry
 from jaxcso._tracing.traced import unfused
 
 _NAME = "stratified"
 _ODD = tuple(map(np.uint32, (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F)))  # multipliers that spread small numbers
 _MOST_ROUNDS = 18
+# The vectoriser of these versions takes a time that is exponential in the length of a chain of hashes.
+_CAN_UNROLL = not (0, 11) <= jax.version.__version_info__ < (0, 12, 2)
 
 
 def stratified_key(key: jax.Array, group: ArrayLike, index: ArrayLike, size: ArrayLike) -> jax.Array:
@@ -97,7 +100,8 @@ def _bits(known_size: int | None, data: jax.Array, width: int, shape: tuple[int,
         high, low = _threefry(first ^ _ODD[0], second, _places(shape))
         turn, seed = _threefry(first ^ _ODD[1], second, _places(shape))
         # The turn makes a draw's stratum uniform, and the XOR its jitter, however good the shuffle and the mix are.
-        stratum = _subtract_modulo(shuffled(index, size, seed, rounds, unroll=True), lax.rem(turn, size), size)
+        place = shuffled(index, size, seed, rounds, unroll=_CAN_UNROLL or hardware.platform() != "cpu")
+        stratum = _subtract_modulo(place, lax.rem(turn, size), size)
         noise = _mix(seed ^ _mix(index))
         jitter = high ^ noise
         if width == 64:
