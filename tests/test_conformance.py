@@ -22,7 +22,10 @@ from tests.support import KEY, assert_close, assert_mean, gradients, settled, wa
 
 
 def slow_but(quick, cases):
-    return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=() if case in quick else pytest.mark.slow)
+        for case in cases
+    ]
 
 
 def rough(name, shape, noisy=False):
@@ -50,7 +53,7 @@ def test_every_public_method_is_here():
     ("shape", "dtype"),
     slow_but([("nested", "float64")], [("scalar", "float32"), ("vector", "float32"), ("nested", "float64")]),
 )
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", slow_but(["jackknife", "aid-cg", "itd"], METHODS))
 def test_mean_is_the_exact_answer(name, shape, dtype, optimised):
     method = METHODS[name]
     with jax.enable_x64(dtype == "float64"):
@@ -64,7 +67,9 @@ def test_mean_is_the_exact_answer(name, shape, dtype, optimised):
     assert_mean(case.natural_gradient(samples), expected, resolves=0.06 * scale, rounding=rounding * scale)
 
 
-@pytest.mark.parametrize("name", ["pzobo", "itd", "aid-cg", "stocbio", "amigo", "darts", "soba", "f2sa"])
+@pytest.mark.parametrize(
+    "name", slow_but(["soba"], ["pzobo", "itd", "aid-cg", "stocbio", "amigo", "darts", "soba", "f2sa"])
+)
 def test_mean_is_the_exact_answer_with_noisy_batches(name, optimised):
     method, case = METHODS[name], rough(name, "vector", noisy=True)
     samples = gradients(method.build(case), case.x, max(method.repeats, 500), method.steps_on(case))

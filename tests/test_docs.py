@@ -9,7 +9,7 @@ import pytest
 
 from tests.pages import BLOCKS, CODE_AND_OUTPUT, ROOT, TEXTS, run_blocks
 
-QUICK = {"README.md", "running.md", "long-runs.md", "extending.md", "devices.md"}
+QUICK = {"README.md", "long-runs.md", "extending.md"}
 
 
 def require_the_hub():

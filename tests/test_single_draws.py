@@ -104,6 +104,7 @@ def by_plain_loop(draws, pool, is_jackknife):
     return np.mean([slope(X, xi, list(etas)) for xi, etas in draws.items()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [pytest.param(case, marks=[pytest.mark.slow] * (number > 0)) for number, case in enumerate(combinations(24))],

@@ -11,6 +11,7 @@ AID = jaxcso.aid(quadratic(), descent(), steps=3)
 ONES = jnp.ones(3)
 
 
+@pytest.mark.slow
 def test_the_estimate_is_added_to_the_incoming_updates():
     transform = jaxcso.as_transform(AID, KEY)
     updates, state = jax.jit(transform.update)(10 * ONES, transform.init(ONES), ONES)
@@ -34,6 +35,7 @@ def test_project_finds_the_constrained_minimiser():
     assert_close(result.params, (1 / HYPERGRADIENT) / (1 / HYPERGRADIENT).sum(), 1e-4)
 
 
+@pytest.mark.slow
 def test_as_loss_has_the_value_and_passes_the_estimate_through_other_layers():
     def loss(z):
         value, (state, info) = jaxcso.as_loss(AID, KEY, z**2, AID.init(z))

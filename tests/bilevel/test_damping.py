@@ -23,6 +23,7 @@ def with_eigenvalues(values, random):
     return basis * values @ basis.T
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [3, 300])
 def test_it_is_between_the_least_and_twice_that(size):
     random = np.random.default_rng(size)
@@ -32,6 +33,7 @@ def test_it_is_between_the_least_and_twice_that(size):
         assert 1.2 < damping_for(unit * with_eigenvalues(values, random)) / (unit * least) < 2.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [3, 300])
 def test_a_definite_hessian_gets_none_in_any_units_and_a_singular_one_a_little(size):
     random = np.random.default_rng(size)

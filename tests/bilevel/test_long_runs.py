@@ -106,6 +106,7 @@ ONE_GRADIENT = {  # (estimator, outer steps)
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ONE_GRADIENT)
 def test_every_mode_gives_the_gradient_of_the_plain_loop(name, float64):
     build, steps = ONE_GRADIENT[name]

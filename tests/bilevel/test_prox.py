@@ -50,6 +50,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "method"), CASES)
 def test_the_hypergradient_is_that_of_an_exact_solve(name, method, float64):
     case = REGRESSIONS[name]

@@ -63,6 +63,7 @@ def test_itd_differentiates_a_solver_and_needs_no_inner_loss(float64):
     assert_close(estimate(jaxcso.itd(problem, CLOSED_FORM), np.array(RIDGE.x))[0], RIDGE.hypergradient(), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_host_solver_of_another_problem_fails():
     wrongly_scaled = jaxcso.BlackBox(lambda x, y0, batch: Ridge(x[0], fit_intercept=False).fit(A, TARGETS).coef_)
     with pytest.raises(jaxcso.Failed, match="another scaling of the penalty"):

@@ -47,6 +47,7 @@ METHODS = {  # and how often a step computes the features
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (i > 1)) for i, name in enumerate(METHODS)]
 )
@@ -85,11 +86,13 @@ def from_batch(batch, size=12):
     return jaxcso.sox(contrastive(embed, *batch["views"]), rows=batch["row"], table_size=size, rate=0.7)
 
 
+@pytest.mark.slow
 def test_one_batch_of_everything_gives_the_gradient_of_the_global_loss():
     gradient, _, info = estimate(from_batch({"views": VIEWS, "row": np.arange(12)}), X)
     assert_close((info.value, gradient), jax.value_and_grad(lambda x: 0.1 * jnp.log(means_of(x, VIEWS)).mean())(X))
 
 
+@pytest.mark.slow
 def test_a_run_from_a_loader_is_sogclr_in_plain_jax():
     random = np.random.default_rng(1)
     loader = [{"row": rows, "views": VIEWS[:, rows]} for _ in range(3) for rows in random.permutation(12).reshape(3, 4)]
@@ -103,6 +106,7 @@ def test_a_run_from_a_loader_is_sogclr_in_plain_jax():
     assert_close((result.params, result.estimator_state.table), (x, np.log(table)), 1e-4)
 
 
+@pytest.mark.slow
 def test_average_precision_from_batches_tracks_the_counts_of_the_whole_set():
     positives, negatives, w = VIEWS[0, :4], VIEWS[1, 4:], X[:, 0]
 

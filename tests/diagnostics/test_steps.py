@@ -35,6 +35,7 @@ def report():
     return jaxcso.diagnose(quadratic(), ONES, estimators, key=KEY, repeats=10)
 
 
+@pytest.mark.slow
 def test_both_curves_are_the_closed_forms(report):
     inner, linear = report.steps.inner, report.steps.linear
     assert list(inner)[:8] == [1, 2, 3, 4, 6, 8, 12, 16]
@@ -71,6 +72,7 @@ def test_a_lasso_needs_no_estimators(float64):
     assert chosen.error == pytest.approx(delivered, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_a_solver_without_steps_is_called_only_on_first_use():
     calls = []
     report = diagnose_with(

@@ -63,6 +63,7 @@ def test_a_missing_file_is_one_line(run, name):
         run(name)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Data has no positive values")  # a ridge head makes no error, even at the start
 @pytest.mark.parametrize("method", ["direct", pytest.param("ridge-itd", marks=pytest.mark.slow)])
 def test_deep_representation(run, monkeypatch, method):

@@ -66,6 +66,7 @@ def test_a_group_has_the_sum_of_its_rows_scores():
     np.testing.assert_allclose(scores, exact_scores() @ np.eye(3)[groups], atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_states", [None, pytest.param(3, marks=pytest.mark.slow)])
 def test_unrolling_gives_the_differences_of_retraining_on_shuffled_batches(float64, max_states):
     problem, inner = network(), jaxcso.InnerLoop(optax.sgd(optax.linear_schedule(0.1, 0, 9), momentum=0.9), 9)

@@ -258,6 +258,7 @@ def test_the_same_problem_written_anew_goes_on_at_a_new_rate(folder):
     chex.assert_trees_all_equal(run(1000, checkpoint=folder, **slower), run(1000, resume=run(700), **slower))
 
 
+@pytest.mark.slow
 def test_data_is_told_from_other_data_but_not_from_its_rounding_and_a_refusal_hands_over_the_save(tmp_path):
     rows = (np.random.default_rng(0).normal(size=(1000, 2)) * [1e4, 1e-4]).astype(np.float32)
     one_entry = rows.copy()

@@ -80,6 +80,7 @@ def test_64_bit_types_may_be_on_for_only_a_part_of_the_program():
     chex.assert_trees_all_close(actual, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", [jax.random.normal, jax.random.gumbel])
 def test_every_mode_of_a_sampler_keeps_its_numbers(draw):
     modes = ["low", "high", "highest"] if "mode" in inspect.signature(draw).parameters else []
@@ -182,6 +183,7 @@ def in_own_scan(estimator):
     return jax.lax.scan(step, (x0, chain.init(x0)), length=5)[0][0]
 
 
+@pytest.mark.slow
 @on_a_cpu
 @pytest.mark.parametrize("train", [in_run, in_own_scan])
 def test_the_switch_changes_the_program_and_not_the_result(train):

@@ -101,6 +101,7 @@ def test_evaluate_runs_only_for_the_rows():
     assert calls == history["evaluate"].tolist() == [600, 1000]
 
 
+@pytest.mark.slow
 def test_auxiliary_outputs_and_residuals_reach_the_history():
     problem = quadratic(outer_loss=lambda x, y, batch: (y @ y / 2, {"accuracy": (y > 0.3).mean()}), has_aux=True)
     history = jaxcso.run(jaxcso.aid(problem, descent(), steps=3), optax.sgd(0.0), jnp.ones(3), key=KEY, steps=2).history
