@@ -44,7 +44,7 @@ class Settings(harness.Settings):
 
 @functools.cache
 def load(name: str, data_dir: Path | None) -> tuple[GPT2, Any]:
-    return GPT2.tiny() if name == "tiny" else GPT2.pretrained(name), load_texts(data_dir)
+    return GPT2.tiny(blocks=1) if name == "tiny" else GPT2.pretrained(name), load_texts(data_dir)
 
 
 def openings(model: GPT2, texts: list[str], count: int, tokens: int, random: np.random.Generator) -> np.ndarray:

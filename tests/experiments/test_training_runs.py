@@ -1,6 +1,5 @@
 """Attribution, distillation and the order of batches, on small generated stand-ins."""
 
-import functools
 import json
 
 import jax
@@ -100,7 +99,6 @@ def test_a_tiny_language_model_has_scores_that_predict_retraining(run, monkeypat
     words = np.random.default_rng(0).choice(["ab ", "cd ", "efg ", "h "], (200, 8))
     texts = Texts([f"Subject: {''.join(row)}\n\nbody" for row in words], [])
     monkeypatch.setattr(language_model, "load_texts", lambda _: (texts, texts))
-    monkeypatch.setattr(language_model.GPT2, "tiny", functools.partial(language_model.GPT2.tiny, blocks=1))
     (result,) = run("language-model --rate 0.05")
     assert result["unrolled"] > 0.9
     assert result["loss: nothing"] < result["loss: pretrained"]
