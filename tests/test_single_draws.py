@@ -107,7 +107,7 @@ def by_plain_loop(draws, pool, is_jackknife):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=[pytest.mark.slow] * (number > 0)) for number, case in enumerate(combinations(24))],
+    list(combinations(24)),
     ids=lambda case: "-".join(map(str, case.values())),
 )
 def test_the_gradient_is_that_of_a_plain_loop(case, float64):

@@ -114,7 +114,7 @@ class Minimum:
         causes = "".join(f", {name}" for name, flag in self.doubts.items() if flag)
         width, steps = max(map(len, rows)), len(self.history["step"][1:])
         lines = [f"  {name:<{width}}  {text}" for name, text in rows.items()]
-        if np.isinf(np.asarray(errors, float)).any() and self.ended not in ("failed", "running"):
+        if np.isinf(errors).any() and self.ended not in ("failed", "running"):
             lines.append("An infinite error marks an entry in which no curvature was found, as on a plateau.")
         title = f"Minimum ({_ENDINGS.get(self.ended, self.ended)}{causes}): {steps:,} steps"
         return "\n".join([f"{title}, {self.samples:,} {self._unit}", *lines])

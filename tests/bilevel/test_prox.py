@@ -39,15 +39,7 @@ METHODS = {
     "stocbio": lambda case: jaxcso.stocbio(case.problem, TIGHT, steps=2000, step_size=STEP),
     "amigo": lambda case: jaxcso.amigo(case.problem, TIGHT, steps=2000, step_size=STEP),
 }
-CASES = [
-    pytest.param(
-        name,
-        method,
-        marks=() if method == "aid, inexact" or (name, number < 3) == ("lasso", True) else pytest.mark.slow,
-    )
-    for name in REGRESSIONS
-    for number, method in enumerate(METHODS)
-]
+CASES = [(name, method) for name in REGRESSIONS for method in METHODS]
 
 
 @pytest.mark.slow

@@ -48,9 +48,7 @@ METHODS = {  # and how often a step computes the features
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (i > 1)) for i, name in enumerate(METHODS)]
-)
+@pytest.mark.parametrize("name", METHODS)
 def test_features_change_no_result_and_are_computed_once(name):
     build, times = METHODS[name]
     shared, plain = (jaxcso.run(build(problem), optax.sgd(1.0), X, key=KEY, steps=5) for problem in (SHARED, PLAIN))

@@ -65,7 +65,7 @@ def test_a_missing_file_is_one_line(run, name):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Data has no positive values")  # a ridge head makes no error, even at the start
-@pytest.mark.parametrize("method", ["direct", pytest.param("ridge-itd", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["direct", "ridge-itd"])
 def test_deep_representation(run, monkeypatch, method):
     monkeypatch.setattr(deep_representation, "load_mnist", lambda _: (digits(240), digits(20)))
     stand_in = nn.Sequential([lambda images: images.reshape(len(images), -1), nn.Dense(84), nn.tanh])

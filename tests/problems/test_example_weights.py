@@ -67,7 +67,7 @@ def test_a_group_has_the_sum_of_its_rows_scores():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("max_states", [None, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("max_states", [None, 3])
 def test_unrolling_gives_the_differences_of_retraining_on_shuffled_batches(float64, max_states):
     problem, inner = network(), jaxcso.InnerLoop(optax.sgd(optax.linear_schedule(0.1, 0, 9), momentum=0.9), 9)
 
