@@ -7,7 +7,9 @@ import pytest
 import scipy.optimize
 
 import jaxcso
+from jaxcso._backend.programs import Programs
 from jaxcso.minimizing import _exact, _inverses, _smooth
+from jaxcso.minimizing._coordinates import Coordinates
 
 
 @pytest.fixture
@@ -76,14 +78,22 @@ def test_each_inverse_gives_the_exact_minimum_on_raw_units(size, kind, inverses,
 
 @pytest.mark.slow
 def test_a_blend_of_recent_solutions_saves_solves(monkeypatch):
-    solves, solve = [], _inverses.Krylov.solve
-    monkeypatch.setattr(_inverses.Krylov, "solve", lambda *given, **more: solves.append(1) or solve(*given, **more))
-    problem = linear_system(700, "full")[0]
-    blended, with_blends = jaxcso.minimize(problem, 0.0), len(solves)
+    """On fixed points close together, as at the end of a search, whose own length turns on rounding."""
+    problem, coordinates, programs = linear_system(700, "full")[0], Coordinates(0.0, "x0"), Programs()
+    first, path = jaxcso.aid(problem).init(0.0), np.random.default_rng(0).uniform(0, 0.1, (20, 1))
+
+    def walk():
+        smooth, solved, ys = _smooth.Smooth(problem, programs, coordinates, first), None, []
+        for x in path:
+            solved = smooth.solve(x, solved, lambda *_: False, tests_derivatives=False)
+            ys.append(solved.y)
+        return smooth.work, np.array(ys)
+
+    blended_work, blended = walk()
     monkeypatch.setattr(_smooth.Smooth, "_guess", lambda self, x, start: self._visit(start.y, start.v))
-    plain = jaxcso.minimize(problem, 0.0)
-    assert abs(blended.params - plain.params) <= blended.error + plain.error
-    assert with_blends < 0.8 * (len(solves) - with_blends)
+    plain_work, plain = walk()
+    assert np.linalg.norm(blended - plain) < 1e-4 * np.linalg.norm(plain)
+    assert blended_work < 0.8 * plain_work
 
 
 @jax.custom_jvp
