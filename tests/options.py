@@ -57,7 +57,6 @@ def exact_solver(case, numbers, kind, **options):
 
 
 def black_box(case):
-    case.pack = lambda v: {"a": v[0], "b": [v[1:], None], "fixed": np.int32(2)}  # lax.map cannot batch an empty leaf
     return exact_solver(case, np, jaxcso.BlackBox, workers=2)
 
 

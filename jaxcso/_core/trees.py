@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
 from jaxcso._core.packing import packed
@@ -106,6 +107,13 @@ def add_scaled(tree: Tree, factor: ArrayLike, other: Tree) -> Tree:
 @mixes_dtypes
 def scale(factor: ArrayLike, tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: (factor * leaf).astype(leaf.dtype), tree)
+
+
+@mixes_dtypes
+def ravel(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
+    """`ravel_pytree`, which by itself refuses mixed dtypes under strict promotion."""
+    flat, unravel = ravel_pytree(tree)
+    return flat, mixes_dtypes(unravel)
 
 
 def row(tree: Tree, index: ArrayLike) -> Tree:

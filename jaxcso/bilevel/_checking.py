@@ -122,6 +122,8 @@ class Checked:
 
     @property
     def goal(self) -> Any:
+        if isinstance(self.accuracy, jax.Array):
+            return self.accuracy.astype(self.space.dtype)
         return default_accuracy(self.landscape().epsilon) if self.accuracy is None else self.accuracy
 
     def minimum(self, solver: InnerSolver, y0: Y, batches: LazyStack, warm: WarmStart | None = None) -> Minimum:

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree
@@ -58,7 +57,7 @@ class SpaceWithMultipliers(Space):
         """The multipliers, as trees like the constraints."""
         like = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, self.dtype), self._constraints)
         signed = Vector([jnp.where(self.is_inequality, jnp.maximum(vector.parts[0], 0), vector.parts[0])])
-        return {f"{kind}_multipliers": tree for kind, tree in ravel_pytree(like)[1](self.multipliers(signed)).items()}
+        return {f"{kind}_multipliers": tree for kind, tree in trees.ravel(like)[1](self.multipliers(signed)).items()}
 
 
 @dataclasses.dataclass(frozen=True)

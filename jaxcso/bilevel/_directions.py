@@ -10,7 +10,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import optax
-from jax.flatten_util import ravel_pytree
 
 from jaxcso._backend.batching import LazyStack
 from jaxcso._core import checks, hardware, trees
@@ -85,7 +84,7 @@ class Directions:
     def drawn(self, key: chex.PRNGKey, x: X) -> LazyStack:
         if self.distribution != "orthogonal":
             return LazyStack.computed(lambda j: self._draw_one(jax.random.fold_in(key, j), x), self.count)
-        flat, unflatten = ravel_pytree(x)
+        flat, unflatten = trees.ravel(x)
         basis, triangle = jnp.linalg.qr(jax.random.normal(key, (flat.size, self.count), flat.dtype))
         rows = math.sqrt(flat.size) * jnp.where(jnp.diag(triangle) < 0, -basis, basis).T  # so that u and -u are alike
         return LazyStack.computed(lambda j: unflatten(trees.row(rows, j)), self.count)

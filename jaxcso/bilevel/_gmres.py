@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
 from jaxcso._core import trees
 from jaxcso._core.partition import Tree, is_traced
@@ -45,7 +44,7 @@ def gmres(operator: Operator, b: Tree, steps: Any, start: Tree = None, *, goal: 
 
     `indefinite` tells whether it stopped short at a direction whose gain is below `flat`, as a share of the largest.
     """
-    flat_b, unravel = ravel_pytree(b)
+    flat_b, unravel = trees.ravel(b)
     size, epsilon = trees.largest(flat_b), trees.epsilon(b)
     unit = trees.nonzero(size)  # at this scale no square overflows or underflows
     flat_b, goal = flat_b / unit, goal / unit
@@ -53,7 +52,7 @@ def gmres(operator: Operator, b: Tree, steps: Any, start: Tree = None, *, goal: 
     longest = longest if is_traced(steps) else min(longest, steps)
 
     def times(v: jax.Array) -> jax.Array:
-        return ravel_pytree(operator(unravel(v)))[0]
+        return trees.ravel(operator(unravel(v)))[0]
 
     def is_solved(now: _Cycles) -> jax.Array:
         return jnp.linalg.norm(now.residual) <= jnp.maximum(goal, now.rounding)
@@ -70,7 +69,7 @@ def gmres(operator: Operator, b: Tree, steps: Any, start: Tree = None, *, goal: 
         rounding = _ROUNDING_UNITS * epsilon * (jnp.linalg.norm(flat_b) + end.gain * jnp.linalg.norm(v))
         return _Cycles(now.taken + end.taken, v, residual, rounding, is_flat | ~(after < _STALLED * before), is_flat)
 
-    v = jnp.zeros_like(flat_b) if start is None else ravel_pytree(start)[0] * (size != 0) / unit
+    v = jnp.zeros_like(flat_b) if start is None else trees.ravel(start)[0] * (size != 0) / unit
     residual, no = flat_b if start is None else flat_b - times(v), jnp.array(False)
     first = _Cycles(jnp.int32(0), v, residual, jnp.zeros_like(size), no, no)
     last = jax.lax.while_loop(lambda now: (now.taken < steps) & ~is_solved(now) & ~now.is_stalled, cycle, first)

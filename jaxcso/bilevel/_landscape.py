@@ -111,7 +111,7 @@ class Ladder:
 
         def middle(own: jax.Array, results: jax.Array) -> jax.Array:
             number = numbers.reshape(-1, *[1] * own.ndim)
-            tied = jnp.where(results[1:] != results[0], number, own)
+            tied = jnp.where(results[1:] != results[:1], number, own[None])
             return jnp.floor((tied.min(0) + tied.max(0)) / 2)
 
         return cls(rungs, own.map(middle, jax.vmap(with_rung_far_out)(jnp.append(-1, numbers))))
@@ -123,7 +123,7 @@ class Ladder:
     def prox(self, landscape: Landscape, x: X, z: Vector, factor: Any = 1.0) -> Vector:
         def own_rung(rung: jax.Array, results: jax.Array) -> jax.Array:
             numbers = jnp.arange(_RUNGS, dtype=rung.dtype).reshape(-1, *[1] * rung.ndim)
-            return jnp.where(numbers == rung, results, 0).sum(0)
+            return jnp.where(numbers == rung[None], results, 0).sum(0)
 
         return self.rung_of.map(own_rung, jax.vmap(lambda step: landscape.prox(x, z, step))(factor * self.rungs))
 
@@ -286,5 +286,5 @@ class Linearised:
         largest = jnp.maximum(jnp.abs(values).max(), 1)
         # CG is left to find out whether a direction within the matrix's rounding is flat.
         gains = 1 / jnp.where(jnp.abs(values) > FLAT_UNITS * landscape.product_error * largest, jnp.abs(values), 1)
-        self.units = Units(root, root_of_k, ladder, vectors * gains @ vectors.T, values[0] / largest)
+        self.units = Units(root, root_of_k, ladder, vectors * gains[None] @ vectors.T, values[0] / largest)
         return self

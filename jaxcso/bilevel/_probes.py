@@ -48,7 +48,7 @@ class Probes:
         self._points = 1 + directions.count * (2 if directions.central else 1)
         self._solved: Tree = None  # the fields of each point's solution, if all are solved at once
         if oracle.solver is not None and oracle.solver.on_host:
-            self._solved = {"y": self._solve_all_on_host(), "residual": None}
+            self._solved = {"y": self._solve_all_on_host(y0), "residual": None}
             self.at_x = Solution.measured(InnerProblem(oracle.losses, x), self._solution(0).y, batches.take(0))
             return
         if self._gain_from_one_loop(y0):
@@ -157,7 +157,9 @@ class Probes:
         except NotImplementedError:  # an operation has no batching rule, which a single direction does not need
             return None
 
-    def _solve_all_on_host(self) -> Y:
+    def _solve_all_on_host(self, y0: Y) -> Y:
         """In one call, so that they can run side by side, and neither chunks nor a mesh add any."""
         chunk, numbers = self._directions.chunk_size or self._points, jnp.arange(self._points, dtype=jnp.int32)
-        return jax.lax.map(lambda number: self._solve_at(self._point(number)).y, numbers, batch_size=chunk)
+        # As vectors, since `lax.map` cannot join the chunks of an empty leaf.
+        flat = jax.lax.map(lambda n: trees.ravel(self._solve_at(self._point(n)).y)[0], numbers, batch_size=chunk)
+        return jax.vmap(trees.ravel(y0)[1])(flat)

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 
 from jaxcso._backend.batching import LazyStack
 from jaxcso._backend.reversing import binomial_loop, keeping_only_gradients, mixed_value_and_grad
@@ -180,7 +179,7 @@ def push_forward(function: Callable[..., Any], x: X, *others: tuple[Tree, Tree])
 
     A Jacobian has a leading axis over the entries of x. Each of `others` is a further argument, with its own Jacobian.
     """
-    flat, unflatten = ravel_pytree(x)
+    flat, unflatten = trees.ravel(x)
 
     def along(direction: jax.Array, *tangents: Tree) -> Any:
         return jax.jvp(function, (x, *(value for value, _ in others)), (unflatten(direction), *tangents), has_aux=True)
@@ -191,7 +190,7 @@ def push_forward(function: Callable[..., Any], x: X, *others: tuple[Tree, Tree])
 
 def contract(jacobian: Y, x: X, f_y: Y) -> X:
     """(dy/dx)' f_y."""
-    flat, unflatten = ravel_pytree(trees.widen(x))
+    flat, unflatten = trees.ravel(trees.widen(x))
     return unflatten(jax.vmap(dot, (0, None))(jacobian, f_y).astype(flat.dtype))
 
 

@@ -211,6 +211,6 @@ def _by_kind(on_mean: Callable[..., Any], on_tally: Callable[..., Any], *values:
 def _log_mean_exp(values: jax.Array, where: jax.Array | None = None) -> jax.Array:
     wide = trees.widen(values if where is None else jnp.where(where, values, -jnp.inf))
     peak = jax.lax.stop_gradient(wide.real.max(axis=0))
-    mean = jnp.exp(wide - jnp.where(jnp.isfinite(peak), peak, 0)).mean(axis=0, where=where)
+    mean = jnp.exp(wide - jnp.where(jnp.isfinite(peak), peak, 0)[None]).mean(axis=0, where=where)
     # Where every g is 0 the result is the peak, -inf, and must not send NaN back into a larger pool.
     return (peak + jnp.log(trees.nonzero(mean))).astype(jnp.result_type(values, 1.0))

@@ -127,7 +127,7 @@ class NestedSampler:
         check_at_a_point(self.problem, x, lambda: traced_xi(jax.random.key(0)), self.inner_samples)
 
     def _point_keys(self, key: chex.PRNGKey, index: Any) -> Tree:
-        index = index if isinstance(self.first, int) and self.first == 0 else self.first + index
+        index = index if isinstance(self.first, int) and self.first == 0 else self.first + jnp.int32(index)
         outer_key, inner_key = jax.random.split(jax.random.fold_in(key, index))
         if is_traced(self.outer_strata):
             outer_key = _in_runs(self.outer_strata)(jax.random.fold_in(key, checks.LARGEST_COUNT), index)

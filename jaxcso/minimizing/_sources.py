@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from jaxcso._backend import batching, mesh
 from jaxcso._backend.batching import LazyStack, Maximum
@@ -184,7 +183,7 @@ class Nested(Source):
             )
             with hardware.full_precision():
                 gradient, info = oracle.mean_gradient(loss, x, batch)
-            return ravel_pytree((info.value, gradient))[0]
+            return trees.ravel((info.value, gradient))[0]
 
         lean = self._programs.find(
             ("minimize: lean", label), lambda given: mesh.with_automatic_axes(measure, *given), (*example, np.True_)
@@ -210,7 +209,7 @@ class Nested(Source):
         self, place: Place, drawn: Tree, x: Tree, skeleton: Skeleton, points: int, block: int
     ) -> tuple[Callable[[Tree], Any], LazyStack]:
         batch, oracle = self._nested(place, points, block).batch(drawn), CSOOracle(self._problem, None, skeleton.fill)
-        flat, unravel = ravel_pytree(x)
+        flat, unravel = trees.ravel(x)
 
         def terms_of(point: Tree) -> Any:
             def twice(flat: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -247,10 +246,10 @@ class Repeated(Source):
             key = stratified_key(drawn, 0, index, place.size) if self._stratified else jax.random.fold_in(drawn, index)
             state = estimator.init(params)
             gradient, _, info = checked_estimate(estimator.estimate(key, params, state), x, skeleton, state)
-            row = ravel_pytree(trees.widen((info.value, gradient if self._gradients else ())))[0]
+            row = trees.ravel(trees.widen((info.value, gradient if self._gradients else ())))[0]
             return row[None], jax.tree.map(lambda flag: jnp.any(flag).astype(row.dtype), info.doubts)
 
-        return terms_of, LazyStack.computed(lambda index: place.first + index, points)
+        return terms_of, LazyStack.computed(lambda index: place.first + jnp.int32(index), points)
 
 
 class _Pooled(NamedTuple):

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 
 from jaxcso._core import checks, trees
 from jaxcso._core.partition import Tree, split
@@ -61,7 +60,7 @@ def laplace(negative_log_joint: Callable[[Tree, Tree], Any], latent_init: Callab
 
     def outer_loss(x: Tree, latent: Tree, batch: None) -> jax.Array:
         floats, skeleton = split(latent)
-        mode, unravel = ravel_pytree(trees.widen(floats))
+        mode, unravel = trees.ravel(trees.widen(floats))
         H = jax.hessian(lambda flat: inner_loss(x, skeleton.fill(unravel(flat)), None))(mode)
         return inner_loss(x, latent, None) + _half_log_determinant(H) - mode.size / 2 * math.log(2 * math.pi)
 
