@@ -21,6 +21,7 @@ from jaxcso._core.protocol import Doubts
 from jaxcso.bilevel._ambiguity import Cotangent, moves, must_vanish
 from jaxcso.bilevel._constraints import SpaceWithMultipliers, landscape_of
 from jaxcso.bilevel._damping import least_damping
+from jaxcso.bilevel._false_derivatives import derivatives_lie
 from jaxcso.bilevel._inner_problem import InnerProblem, Solution
 from jaxcso.bilevel._jacobian import linearised, row_sizes
 from jaxcso.bilevel._landscape import MOST_CG_STEPS, Landscape, Linearised
@@ -134,7 +135,7 @@ class Checked:
         landscape = self.landscape() if damping is None else self.landscape(given, damping)
         steps = max(MOST_STEPS, solver.steps or 0) if trusted else MOST_STEPS
         end = settle(landscape, given, steps if trusted or self.space.is_small else _POLISHING_STEPS)
-        faults = end.faults | {"derivatives": _derivatives_lie(landscape, end)}
+        faults = end.faults | {"derivatives": derivatives_lie(landscape, end)}
         if "no_root" in faults:  # the search may have ended where F is too flat for a difference
             faults["derivatives"] &= ~faults["no_root"]
         faults["inner_solution"] = jnp.array(False) if trusted else self._is_far(solution, y0, end)
@@ -324,43 +325,3 @@ class Checked:
 
 def _share(part: Vector, whole: Vector) -> jax.Array:
     return part.norm() / trees.nonzero(whole.norm())
-
-
-def _derivatives_lie(landscape: Landscape, end: Settled) -> jax.Array:
-    """Whether g_y or the prox changes along one direction otherwise than its derivative says.
-
-    Steps of many lengths are tried, since the right one is not known. It is a lie if none bears the derivative out,
-    while at some length the two sides agree with each other. At a kink they do not.
-    """
-    here, root, ladder = linearised(landscape, end.y).use(end.units, end.z), end.units.root, end.units.ladder
-    u, rows = generic(root, 5) / root, end.units.of_imbalance
-
-    def moved_by(length: jax.Array) -> list[Vector]:
-        gradient = jax.grad(landscape.value)(end.y + u * length) / rows
-        if ladder is None:
-            return [gradient]
-        return [gradient, ladder.prox(landscape, landscape.inner.x, end.z + u * length) * root]
-
-    claimed = [here.H(u) / rows] + ([] if ladder is None else [here.P(u) * root])
-    dtype, epsilon = landscape.space.dtype, landscape.epsilon
-    relative = jnp.asarray([epsilon ** (power / 8) for power in range(1, 6)], dtype)
-    lengths = jnp.append(relative * end.size / landscape.space.size**0.5, relative[1::2])
-    usual = lengths.size
-    if not landscape.is_symmetric:  # a root's units can be far too coarse for an entry, which shorter steps then suit
-        lengths = jnp.append(lengths, lengths[4] * relative[0] ** jnp.arange(1, 9, dtype=dtype))
-
-    def compare(found: Any, length: jax.Array) -> tuple[Any, jax.Array]:
-        """The lengths come as 0, then each one behind and ahead, so that the loss is compiled once."""
-        (behind, centre, least), ahead = found, moved_by(length)
-        forward, backward = (trees.divide(sub(*pair), length) for pair in ((ahead, centre), (centre, behind)))
-        gaps = jax.tree.map(jnp.abs, sub(trees.scale(0.5, optax.tree.add(forward, backward)), claimed))
-        gaps = trees.largest(gaps) if landscape.is_symmetric else gaps
-        least = jax.tree.map(lambda old, new: jnp.where((length > 0) & (new < old), new, old), least, gaps)
-        return (ahead, optax.tree.where(length == 0, ahead, centre), least), trees.largest(sub(forward, backward))
-
-    order = jnp.append(jnp.zeros(1, dtype), jnp.stack([-lengths, lengths], 1))
-    unseen = optax.tree.full_like(lengths[0] if landscape.is_symmetric else claimed, jnp.inf)
-    (*_, least), spreads = jax.lax.scan(compare, (*trees.zeros((claimed, claimed)), unseen), order)
-    least_gap = trees.largest(jax.tree.map(lambda gap: jnp.where(jnp.isinf(gap), 0, gap), least))
-    is_contradicted = least_gap > 2 * epsilon ** (1 / 3) * jnp.maximum(trees.largest(claimed), 1)
-    return is_contradicted & (spreads[2::2][:usual] < least_gap / 8).any() & (not landscape.differences)

@@ -15,7 +15,7 @@ from jaxcso.minimizing._valleys import descend_roughly, lower_valley
 from jaxcso.minimizing._verdict import judge
 from jaxcso.minimizing._walk import MOST_SURVEYED, ROUNDING, Walk
 
-_MOST_ROUNDS, _MOST_STEPS = 100, 20_000
+_MOST_ROUNDS, _MOST_STEPS, _MOST_SCANS = 100, 20_000, 4
 _UNSETTLED = "The search did not settle. Start nearer, or pass budget to take the best point within so many draws."
 
 
@@ -32,13 +32,14 @@ def minimise_exactly(exact: Exact, search: Search, key: jax.Array) -> str:
 def _minimise_small(walk: Walk, point: Point) -> str:
     metric: Metric
     point, metric = descend_roughly(walk, point)
-    search, tolerance, verdict, idle, may_scan = walk.search, walk.search.tolerance, None, 0, True
+    search, tolerance, verdict, idle, scans = walk.search, walk.search.tolerance, None, 0, _MOST_SCANS
     for number in range(_MOST_ROUNDS):
         is_short = functools.partial(_is_short, 0 if tolerance is None else tolerance / 4 / 16**number)
         before, (point, ended) = point, walk.descend(point, metric, 30 + 4 * point.x.size, is_short)
         blocked_by, moved = walk.descent.blocked_by, np.abs(point.x - before.x)
-        if may_scan and ended in ("stalled", "paused") and not blocked_by:
-            may_scan, lower = False, lower_valley(walk, point)
+        if scans and ended in ("stalled", "paused") and not blocked_by:
+            lower = lower_valley(walk, point)
+            scans = 0 if lower is None else scans - 1
             if lower is not None:
                 walk.move_to(point := lower)
                 metric, verdict = Limited(walk.descent.units, point.gradient), None
@@ -77,10 +78,13 @@ def _minimise_small(walk: Walk, point: Point) -> str:
 
 def _check_unblocked(walk: Walk, point: Point) -> None:
     """A failure ahead does no harm where the slope has faded, as it has when a penalty is too small to matter."""
+    if not walk.descent.blocked_by:
+        return
     pull = np.abs(point.gradient * walk.sizes(point.x)) @ ~walk.region.held(point.x, point.gradient)
-    faded = max(1e4 * walk.descent.resolution(point.value), 1e-4 * (walk.first.value - point.value))
-    if walk.descent.blocked_by and pull > faded:
+    unseen, fall = 1e3 * walk.descent.resolution(point.value), walk.first.value - point.value
+    if pull > max(unseen, min(10 * unseen, 1e-2 * fall), 1e-4 * fall):
         fail(*walk.descent.blocked_by, first="The objective still falls towards points at which it fails.")
+    walk.search.value_error += pull
 
 
 def _is_short(limit: Any, before: Point, after: Point) -> bool:

@@ -1,8 +1,9 @@
 """A deterministic objective as a function on the host, with warm starts."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -58,7 +59,8 @@ class Objective:
         floats, self._key = coordinates.as_floats(x0), key
         self._first_state = exact.programs.find("minimize: start", start, (floats, skeleton))((floats, skeleton))
         self._find_estimate = functools.partial(exact.programs.find, "minimize: estimate", estimate)
-        self._smooth, self._unsure, self._has_tested = None, 0, False
+        self._smooth, self._has_tested = None, False
+        self._patience: float = _MOST_UNSURE
         if exact.problem is not None and is_ordinary(exact.problem, floats, self._first_state.y_floats):
             self._smooth = Smooth(exact.problem, exact.programs, coordinates, self._first_state)
             self._unsure_cause = "no_minimum" if exact.problem.inner_root is None else "no_root"
@@ -76,6 +78,15 @@ class Objective:
         if not point.doubts and (self.best is None or point.value < self.best.value):
             self.best = point
         return point
+
+    @contextlib.contextmanager
+    def scouting(self) -> Iterator[None]:
+        """Far from the path, solves are loose, and one that fails says nothing against the host's method."""
+        before, self.is_loose, self._patience = (self.is_loose, self._patience), True, np.inf
+        try:
+            yield
+        finally:
+            self.is_loose, self._patience = before
 
     @property
     def work(self) -> int:
@@ -97,8 +108,8 @@ class Objective:
             tests = best is None or not (self.is_loose or self._has_tested)  # at the start, and near the end
             solved = self._smooth.solve(x, best and best.solved, is_enough, tests_derivatives=tests)
         except Unsure:
-            self._unsure += 1
-            if best is not None and self._unsure <= _MOST_UNSURE:
+            self._patience -= 1
+            if best is not None and self._patience >= 0:
                 return Point.failed(x, (self._unsure_cause,))
             self._smooth = None
             return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from jaxcso.minimizing._walk import Walk
 _FADED = 0.01  # of the steepest slope that an entry has had
 _MOST_RETURNS, _MOST_STEPS, _TRIAL_STEPS = 5, 300, 30
 _MOST_SCANNED = 4  # entries of x
-_SCAN = (1 / 8, 1 / 4, 1 / 2, 1, 2)
+_SCAN = np.array([1 / 8, 1 / 4, 1 / 2, 1, 2])  # shares of an entry's size, or of the way that it has come
+_FURTHER = np.array([1, 2, 4, 8])  # near zero those say little, as the entry may be a logarithm
 
 
 def descend_roughly(walk: Walk, point: Point) -> tuple[Point, Limited]:
@@ -49,30 +51,39 @@ def descend_roughly(walk: Walk, point: Point) -> tuple[Point, Limited]:
 
 
 def lower_valley(walk: Walk, point: Point) -> Point | None:
-    """The floor of a lower valley nearby, along an axis. An entry that has kept its sign may need it, and keeps it.
+    """The floor of a lower valley, along an axis.
 
     Where the solves are iterative, they get ever dearer on the way out, so each side gets a share of the work so far.
     """
-    start, kept, allowance = walk.first, walk.objective.best, walk.objective.work / 4
-    was_loose, walk.objective.is_loose = walk.objective.is_loose, True
-    reaches = np.maximum(np.abs(point.x), np.abs(point.x - start.x))
-    for entry, sign in itertools.product(range(point.x.size) if point.x.size <= _MOST_SCANNED else (), (1, -1)):
-        last, limit = point, walk.objective.work + allowance
-        for share in _SCAN:
-            x = walk.region.nearest(point.x + np.eye(point.x.size)[entry] * sign * share * reaches[entry])
-            changes_sign = x[entry] * point.x[entry] <= 0 and x[entry] * start.x[entry] <= 0 and start.x[entry] != 0
-            is_known = np.array_equal(x, last.x) or np.allclose(x, start.x, 0, 1e-6 * reaches[entry])
-            if changes_sign or is_known or (last := walk.at(x)).doubts:
-                break
-            if walk.is_lower(last, point) or last.gradient @ (last.x - point.x) < -walk.descent.resolution(point.value):
-                if walk.is_lower(floor := _floor_below(walk, last), point):
-                    walk.objective.is_loose = was_loose
-                    return floor
-                break
-            if last.value > start.value or walk.objective.work > limit:
-                break
-    walk.objective.best, walk.objective.is_loose = kept, was_loose
+    objective, allowance = walk.objective, walk.objective.work / 4
+    kept, ceiling = objective.best, max(walk.first.value, point.value + abs(point.value))
+    with objective.scouting(), walk.sparing():
+        for entry, sign in itertools.product(range(point.x.size) if point.x.size <= _MOST_SCANNED else (), (1, -1)):
+            limit = objective.work + allowance
+            for x in _along_axis(walk, point, entry, sign):
+                if (seen := walk.at(x)).doubts:
+                    break
+                if walk.is_lower(seen, point) or seen.gradient @ (x - point.x) < -walk.descent.resolution(point.value):
+                    if walk.is_lower(floor := _floor_below(walk, seen), point):
+                        return floor
+                    if floor is None or not walk.is_lower(floor, seen):
+                        break
+                if seen.value > ceiling or objective.work > limit:
+                    break
+    objective.best = kept
     return None
+
+
+def _along_axis(walk: Walk, point: Point, entry: int, sign: int) -> Iterator[np.ndarray]:
+    """New points, ever further out. An entry that has kept its sign may need it, and keeps it."""
+    start, last = walk.first.x, point.x
+    reach = max(abs(point.x[entry]), abs(point.x[entry] - start[entry]))
+    for distance in [*_SCAN * reach, *_FURTHER[2 * reach < _FURTHER]]:
+        x = walk.region.nearest(point.x + np.eye(start.size)[entry] * sign * distance)
+        if x[entry] * point.x[entry] <= 0 and x[entry] * start[entry] <= 0 and start[entry] != 0:
+            return
+        if not (np.array_equal(x, last) or np.allclose(x, start, 0, 1e-6 * reach)):
+            yield (last := x)
 
 
 def _floor_below(walk: Walk, point: Point) -> Point | None:

@@ -1,7 +1,8 @@
 """The steps of a deterministic search, with their budget and their record."""
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -46,25 +47,32 @@ class Walk:
     def inside(self, x: np.ndarray) -> Point:
         return self.at(self.region.nearest(x))
 
+    @contextlib.contextmanager
+    def sparing(self) -> Iterator[None]:
+        """The block ends early, rather than spend the gradients that measuring the error needs."""
+        self._reserve = (16 + 4 * self.coordinates.size) * self.is_small
+        try:
+            yield
+        except Stop as stop:
+            if stop.ended != "budget" or not self.is_small:
+                raise
+        finally:
+            self._reserve = 0
+
     def descend(
         self, point: Point, metric: Metric, most: int, pauses: Callable[[Point, Point], bool] | None = None
     ) -> tuple[Point, str]:
         """The last point, and why the steps ended before `most`. `pauses` sees the two ends of each."""
-        taken, self._reserve = 0, (16 + 4 * point.x.size) * self.is_small
-        try:
+        taken = 0
+        with self.sparing():
             for new in itertools.islice(self.descent.steps(point, metric), most):
                 self.objective.is_loose &= point.value - new.value > 1e-3 * (self.first.value - new.value)
                 before, point, taken = point, new, taken + 1
                 self.move_to(point)
                 if pauses is not None and pauses(before, point):
                     return point, "paused"
-        except Stop as stop:
-            if stop.ended != "budget" or not self.is_small:
-                raise
-            return point, "budget"
-        finally:
-            self._reserve = 0
-        return point, "" if taken == most else "stalled"
+            return point, "" if taken == most else "stalled"
+        return point, "budget"
 
     def move_to(self, point: Point) -> None:
         search = self.search

@@ -285,3 +285,35 @@ def test_a_perfect_fit_is_no_failure():
     gradient, _, info = estimate(jaxcso.aid(problem), 0.5)
     assert not any(info.doubts.values())
     assert abs(gradient) < 1e-6
+
+
+def denoised(operator, target):
+    """The gradient in x of sum(y), for y = prox(target + x), and its doubts."""
+    problem = jaxcso.BilevelProblem(
+        lambda x, y, _: jnp.sum((y - target - x) ** 2) / 2,
+        lambda x, y, _: y.sum(),
+        lambda x: jnp.zeros(3),
+        inner_prox=lambda x, y, step: operator(y, step),
+    )
+    gradient, _, info = estimate(jaxcso.aid(problem), jnp.zeros(3))
+    return gradient, [name for name, flag in info.doubts.items() if flag]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("weight", "anchor", "held"),
+    [(0.1, 0, 0.09999), (0.1, 1, 1.09999), (1e-6, 0, 5e-7), (1e-10, 0, 0)],
+    ids=["beside a kink", "beside a kink away from zero", "faint penalty", "blank column"],
+)
+def test_a_narrow_flat_part_of_a_prox_is_no_false_derivative(weight, anchor, held):
+    gradient, doubts = denoised(lambda y, step: anchor + prox.l1(y - anchor, step * weight), np.array([300, -50, held]))
+    assert doubts == []
+    assert_close(gradient, np.array([1.0, 1, 0]))
+
+
+@pytest.mark.slow
+def test_a_threshold_whose_slope_at_zero_is_wrongly_zero_is_refused():
+    def by_hand(y, step):
+        return jnp.sign(y) * jnp.maximum(jnp.abs(y) - step * np.array([1, 1, 0]), 0)
+
+    assert denoised(by_hand, np.array([300, -50, 0]))[1] == ["derivatives"]

@@ -29,6 +29,10 @@ def rosenbrock(x):
     return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
 
+def valleys(x, *floors):
+    return jnp.stack([height + (x - place) ** 2 / 2 for place, height in floors]).min()
+
+
 def assert_covers(result, answer, within):
     miss, error = np.abs(np.asarray(result.params, float) - answer), np.asarray(result.error)
     assert (miss <= error).all(), (miss, error)
@@ -66,6 +70,10 @@ CASES = {
         {"bounds": ([0, -9], 9)},
     ),
     "lower valley": (lambda x: jnp.minimum((x - 2) ** 2 / 2, (x - 5) ** 2 - 1), 0.0, 5.0, 1e-4, {}),
+    "far valley": (lambda x: valleys(x, (0.2, 10), (-6, 9)), 0.0, -6.0, 1e-3, {}),
+    "valley behind the start": (lambda x: valleys(x, (-1, 10), (3.5, 9)), 0.0, 3.5, 1e-3, {}),
+    "valley past another": (lambda x: valleys(x, (0.5, 10), (-2, 11), (-7, 9)), 0.0, -7.0, 1e-3, {}),
+    "valley after valley": (lambda x: valleys(x, (0.5, 10), (4, 9), (12.5, 8)), 0.0, 12.5, 1e-3, {}),
     "cliff beyond": (lambda x: (x - 2) ** 2 - jnp.maximum(x - 3, 0) ** 4, 0.0, 2.0, 1e-5, {}),
     "edge of the domain": (lambda x: x - jnp.log(x) / 100, 5.0, 0.01, 1e-6, {}),
     "undefined outside": (
@@ -150,6 +158,7 @@ def test_the_error_is_infinite_along_a_flat_direction(function, is_flat):
         (lambda x: (x[0] - 1) ** 2 - x[1], np.zeros(2), {}, "unbounded", "falls without end"),
         (lambda x: jnp.sqrt(x), -1.0, {}, "not_finite", "fails at x0"),
         (lambda x: jnp.where(x < 1, (x - 3) ** 2, jnp.nan), 0.0, {}, "not_finite", "still falls towards points"),
+        (lambda x: jnp.where(x < 1, 4e3 + (x - 3) ** 2, jnp.nan), 0.0, {}, "not_finite", "still falls towards points"),
         (lambda x: (x - 3) ** 2 + 5 * jax.lax.stop_gradient(x), 0.0, {}, "not_a_gradient", "stop_gradient"),
         (bowl, np.zeros(6), {"tolerance": 1e-12}, "tolerance", "use float64"),
         (lambda x: 1 + x[0] ** 2, np.ones(2), {"tolerance": 0.1}, "tolerance", r"x\[1\] has an error of inf.*flat"),
@@ -167,6 +176,16 @@ def test_a_failure_names_its_cause(function, start, options, cause, words):
 def test_a_plateau_between_bounds_is_no_valley():
     result = jaxcso.minimize(plain(lambda x: 1 + 0 * x), 4.0, bounds=(2, 9))
     assert (result.error, result.value_error < 1e-5) == (np.inf, True)
+
+
+def test_a_faded_slope_before_a_failure_counts_in_the_values_error():
+    result = jaxcso.minimize(plain(lambda x: jnp.where(x > -9, 1 + jnp.exp(x), jnp.nan)), 0.0)
+    assert 1e-4 < result.value - 1 <= result.value_error < 2e-3
+
+
+def test_the_scan_for_valleys_leaves_a_budget_enough_to_measure_the_error():
+    result = jaxcso.minimize(plain(lambda x: 1e3 + jnp.sum((x - 0.5) ** 2)), np.zeros(4), budget=70)
+    assert_covers(result, 0.5, 0.01)
 
 
 def test_a_tolerance_and_a_budget_stop_early():

@@ -28,9 +28,10 @@ def tuned(rows, loss, start, *, smooth=lambda x, weights: 0.0, prox=None):
     return jaxcso.minimize(jaxcso.over_tasks(on_fold, batch=held_out, carry_state=True), start), splits
 
 
-@pytest.mark.parametrize("name", ["lasso", "elastic net"])
-def test_diabetes(name):
-    rows, targets = datasets.load_diabetes(return_X_y=True, scaled=False)
+@pytest.mark.parametrize(("name", "count"), [("lasso", 442), ("lasso", 80), ("elastic net", 442)])
+def test_diabetes(name, count):
+    """On 80 rows the first valley ends in a kink, and a lower one lies behind the start."""
+    rows, targets = (part[:count] for part in datasets.load_diabetes(return_X_y=True, scaled=False))
 
     def prox(x, weights, step):
         return jaxcso.prox.l1(weights, step * jnp.exp(x[0])) / (1 + step * jnp.exp(x[1:]).sum())

@@ -27,6 +27,7 @@ from jaxcso.bilevel.solvers._settled import (
 
 _LAST_ACCURACY = 1e-4  # of the correction that measures y, so that CG finds the softest directions too
 _PATIENCE = 4  # steps at an imbalance near rounding that fail to halve the correction
+_RETRIES = 2
 _PROXIMAL_STEPS = 16  # after a step that was cut short, times the number of those so far
 
 
@@ -40,6 +41,7 @@ class _Progress(NamedTuple):
     jumped: jax.Array  # whether a line search found the slope to jump across zero
     falling: jax.Array  # the slope along a direction without curvature, if the last step took one; or infinity
     stage: jax.Array
+    retries: jax.Array  # of the measurement
 
 
 def settle_minimum(landscape: Landscape, start: Vector, steps: int) -> Settled:
@@ -67,13 +69,16 @@ def settle_minimum(landscape: Landscape, start: Vector, steps: int) -> Settled:
             jumped |= now.jumped
         else:
             y = _glide(landscape, here.units.ladder, y, jnp.where(is_short, _PROXIMAL_STEPS * short_steps, 0))
+            has_overshot = is_last & is_small & ~seen.at_rounding  # the last step may have crossed a kink
+            has_ended, is_last = (flag & ~(has_overshot & (now.retries < _RETRIES)) for flag in (has_ended, is_last))
         least = jnp.where(is_near, jnp.minimum(now.least, seen.correction), jnp.inf)
         stage = now.stage + (has_ended | is_last).astype(jnp.int32)
-        return _Progress(now.taken + 1, y, step, least, stalls, short_steps, jumped, falling, stage), seen
+        retries = now.retries + (now.stage == MEASURING).astype(jnp.int32)
+        return _Progress(now.taken + 1, y, step, least, stalls, short_steps, jumped, falling, stage, retries), seen
 
     zero, ones = jnp.int32(0), start.map(jnp.ones_like)
     infinity = jnp.array(jnp.inf, landscape.space.dtype)
-    first = _Progress(zero, start, ones, infinity, zero, zero, jnp.array(False), infinity, zero)
+    first = _Progress(zero, start, ones, infinity, zero, zero, jnp.array(False), infinity, zero, zero)
     traced = Traced(iterate, (first, ones))
     blank = trees.zeros(traced.shapes[1])
     blank = blank._replace(units=dataclasses.replace(blank.units, root=ones))

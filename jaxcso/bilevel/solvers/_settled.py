@@ -66,9 +66,13 @@ def noise_in(here: Linearised, imbalance: Vector, last_step: Vector, distance: j
 
     def add_side(index: jax.Array, found: tuple[Vector, Vector, jax.Array]) -> tuple[Vector, Vector, jax.Array]:
         (behind, worst, harm), is_ahead = found, index % 2 == 1
-        y = here.y + here.P(generic(here.y, index // 2) / units.root) * jnp.where(is_ahead, distance, -distance)
-        change = units.sharp_imbalance(landscape, y, jax.grad(landscape.value)(y)) - imbalance
+        u = generic(here.y, index // 2)
+        y = here.y + here.P(u / units.root) * jnp.where(is_ahead, distance, -distance)
+        change = jax.grad(landscape.value)(y) - here.gradient
         noise = (change + behind) / 2
+        if units.ladder is not None:  # over that distance a kink of the prox would pass for noise
+            rounded_anew = here.y + here.P(u * here.y) * (4 * landscape.epsilon)
+            noise = units.sharp_imbalance(landscape, rounded_anew, here.gradient + noise) - imbalance
         noise *= jnp.where(move(noise) @ move(imbalance) < 0, -1, 1)  # the two must not cancel
         new = noise, move(noise).norm()
         worst, harm = optax.tree.where(is_ahead & (new[1] >= harm), new, (worst, harm))
