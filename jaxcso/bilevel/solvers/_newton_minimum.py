@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxcso._core import trees
 from jaxcso._tracing.traced import Traced
@@ -41,7 +42,7 @@ class _Progress(NamedTuple):
     jumped: jax.Array  # whether a line search found the slope to jump across zero
     falling: jax.Array  # the slope along a direction without curvature, if the last step took one; or infinity
     stage: jax.Array
-    retries: jax.Array  # of the measurement
+    retries: jax.Array  # after a measurement that was not good enough
 
 
 def settle_minimum(landscape: Landscape, start: Vector, steps: int) -> Settled:
@@ -61,7 +62,8 @@ def settle_minimum(landscape: Landscape, start: Vector, steps: int) -> Settled:
         has_ended = (seen.correction <= epsilon ** (2 / 3)) | (stalls >= jnp.where(is_small, 1, _PATIENCE))
         has_ended |= ~jnp.isfinite(seen.correction) | (now.taken + 1 >= steps)
 
-        length, jumped = _search(here, step, value, imbalance, seen.size, jnp.where(is_last | is_small, 0, MOST_TRIALS))
+        trials = jnp.where(is_last | (is_small & (now.retries == 0)), 0, MOST_TRIALS)
+        length, jumped = _search(here, step, value, imbalance, seen.size, trials)
         y, is_short = now.y + step * length, length < 1
         short_steps = now.short_steps + is_short.astype(jnp.int32)
         if here.units.ladder is None:
@@ -69,11 +71,11 @@ def settle_minimum(landscape: Landscape, start: Vector, steps: int) -> Settled:
             jumped |= now.jumped
         else:
             y = _glide(landscape, here.units.ladder, y, jnp.where(is_short, _PROXIMAL_STEPS * short_steps, 0))
-            has_overshot = is_last & is_small & ~seen.at_rounding  # the last step may have crossed a kink
-            has_ended, is_last = (flag & ~(has_overshot & (now.retries < _RETRIES)) for flag in (has_ended, is_last))
         least = jnp.where(is_near, jnp.minimum(now.least, seen.correction), jnp.inf)
-        stage = now.stage + (has_ended | is_last).astype(jnp.int32)
-        retries = now.retries + (now.stage == MEASURING).astype(jnp.int32)
+        stage, retries = now.stage + (has_ended | is_last).astype(jnp.int32), now.retries
+        if here.units.ladder is not None:  # the steps may have stalled before a kink, or the last one crossed it
+            again = is_last & ~(is_small & seen.at_rounding) & (retries < _RETRIES) & (now.taken < steps)
+            stage, stalls, retries = optax.tree.where(again, (zero, zero, retries + 1), (stage, stalls, retries))
         return _Progress(now.taken + 1, y, step, least, stalls, short_steps, jumped, falling, stage, retries), seen
 
     zero, ones = jnp.int32(0), start.map(jnp.ones_like)
