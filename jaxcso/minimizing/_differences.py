@@ -116,6 +116,7 @@ class Differences:
     ratio: float  # of a change to the noise, that is wanted
     straightness: float  # the bend, as a share of the change, that is borne
     value_noise: float = 0.0
+    haze: np.ndarray | float = 0.0  # the distance within which rounding hides the place of a kink
 
     def survey(self, steps: np.ndarray, passes: int, clarity: float) -> Survey:
         """Along these columns. Where they do not show each curvature to a share `clarity`, then along its modes."""

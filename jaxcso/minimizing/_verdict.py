@@ -15,6 +15,8 @@ from jaxcso.minimizing._regions import Region
 from jaxcso.minimizing._search import fail
 
 _MARGIN = 4  # on the noise, and on a Newton step, which is a third of the way to the minimum of x**4
+_PLACES, _FURTHER = np.arange(8.0, 16.0), 30  # of the points that measure the rounding
+_JUMP = 100  # the slope's noise, over an entry's size, as a multiple of the value's
 
 Function = Callable[[np.ndarray], Point]
 
@@ -68,6 +70,7 @@ def judge(
         return np.linalg.norm(np.abs(np.reshape(ends, (-1, 2, sizes.size))).max(axis=1), axis=0)
 
     floor = reach(root.unseen(max(epsilon, point.accuracy / _MARGIN))) + epsilon * np.abs(point.x)
+    floor += _MARGIN * differences.haze
     error, floor = np.where(root.is_open() & ~is_held, np.inf, [floor + reach(_MARGIN * root.step[None]), floor])
     gain = _MARGIN * abs(centre.gradient @ root.step) + sum(2 * chord.signal for chord in root.kinks)
     return Verdict(error, floor, gain, differences.value_noise, root.metric(is_held / rates) or metric)
@@ -146,16 +149,28 @@ def first_steps(sizes: np.ndarray, epsilon: float) -> np.ndarray:
 
 
 def exact_differences(function: Function, centre: Point, sizes: np.ndarray, epsilon: float) -> Differences:
-    """Rounding is what a smooth curve through a few close points leaves over. They lie to one side of any kink."""
-    places, left = np.arange(8.0, 16.0), np.zeros((1, 1 + sizes.size))
+    """Rounding is what a smooth curve through a few close points leaves over. They lie to one side of any kink.
+
+    Where rounding blurs the kink's place, the slope jumps among them, which the value's noise cannot explain.
+    """
     direction = epsilon**0.75 / 4 * sizes * np.random.default_rng(0).uniform(0.5, 1.5, sizes.size)
     direction[1::3] *= -1
+    left, haze = _left_over(function, centre, direction), 0 * sizes
+    noise = np.linalg.norm(left, axis=0) * np.append(1, sizes)
+    if noise[1:].max() > _JUMP * (noise[0] + epsilon * abs(centre.value)):
+        further = _left_over(function, centre, _FURTHER * direction)
+        if 0 < _FURTHER * (np.linalg.norm(further[:, 1:], axis=0) * sizes).max() < noise[1:].max():
+            left, haze = np.column_stack([left[:, 0], further[:, 1:]]), _PLACES[-1] * _FURTHER * np.abs(direction)
+    value_noise = _MARGIN * float(np.linalg.norm(left[:, 0]))
+    return Differences(function, centre, left[:, 1:], epsilon, epsilon**-0.5, epsilon**0.25, value_noise, haze)
+
+
+def _left_over(function: Function, centre: Point, direction: np.ndarray) -> np.ndarray:
+    """Rows whose outer products add up to the covariance of the value and the gradient."""
     for sign in (1, -1):
-        points = [function(centre.x + sign * place * direction) for place in places]
+        points = [function(centre.x + sign * place * direction) for place in _PLACES]
         if not any(point.doubts for point in points):
             table = np.array([[point.value, *point.gradient] for point in points])
-            basis = np.linalg.qr(np.vander(places - places.mean(), 3), mode="complete")[0][:, 3:]
-            left = basis.T @ (table - table[0]) / np.sqrt(basis.shape[1])
-            break
-    value_noise = _MARGIN * float(np.linalg.norm(left[:, 0]))
-    return Differences(function, centre, left[:, 1:], epsilon, epsilon**-0.5, epsilon**0.25, value_noise)
+            basis = np.linalg.qr(np.vander(_PLACES - _PLACES.mean(), 3), mode="complete")[0][:, 3:]
+            return basis.T @ (table - table[0]) / np.sqrt(basis.shape[1])
+    return np.zeros((1, 1 + direction.size))

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from hypothesis import strategies
+from sklearn import datasets, linear_model
 
 import jaxcso
 from jaxcso import ProximalGradient, prox
@@ -317,3 +318,41 @@ def test_a_threshold_whose_slope_at_zero_is_wrongly_zero_is_refused():
         return jnp.sign(y) * jnp.maximum(jnp.abs(y) - step * np.array([1, 1, 0]), 0)
 
     assert denoised(by_hand, np.array([300, -50, 0]))[1] == ["derivatives"]
+
+
+@pytest.mark.slow
+def test_at_the_kinks_of_a_raw_lasso_the_gradient_is_that_of_either_side():
+    """A search ends at one of them, where rounding decides whether a weight is held."""
+
+    @jax.jit
+    def along(path, rows, targets):
+        def loss(y, part):
+            return jnp.mean((rows[part] @ y[0] + y[1] - targets[part]) ** 2) / 2
+
+        estimator = jaxcso.aid(
+            jaxcso.BilevelProblem(
+                lambda x, y, _: loss(y, slice(64)),
+                lambda x, y, _: loss(y, slice(64, None)),
+                lambda x: (jnp.zeros(10), jnp.zeros(())),
+                inner_prox=lambda x, y, step: (prox.l1(y[0], step * jnp.exp(x)), y[1]),
+            )
+        )
+        return jax.lax.scan(lambda state, x: estimator.estimate(KEY, x, state)[1::-1], estimator.init(0.0), path)[1]
+
+    def misses(seed):
+        random = np.random.default_rng(seed)
+        chosen = random.permutation(442)[:80]
+        rows, targets = (part[chosen] for part in datasets.load_diabetes(return_X_y=True, scaled=False))
+        centred, levelled = rows - rows[:64].mean(0), targets - targets[:64].mean()
+        penalties, _, weights = linear_model.lars_path(centred[:64], levelled[:64], method="lasso")
+        slopes = np.pad(centred[64:] @ np.diff(weights) / np.diff(penalties), [(0, 0), (1, 0)])
+        residuals = (centred[64:] @ weights - levelled[64:, None])[:, :-1]
+        sides = np.stack([(residuals * side).mean(0) * penalties[:-1] for side in (slopes[:, :-1], slopes[:, 1:])])
+        kinks = random.integers(len(penalties) - 1, size=600)
+        path = np.log(penalties[kinks]) + random.normal(size=600) * 10 ** random.uniform(-6, -3.5, 600)
+        gradients, sides = np.asarray(along(path, rows, targets)), sides[:, kinks]
+        return np.abs(gradients - sides).min(0) / (np.abs(sides).max(0) + 1)
+
+    found = np.concatenate([misses(seed) for seed in range(8)])
+    assert np.isnan(found).mean() < 0.01
+    assert np.nanmax(found) < 0.02

@@ -178,6 +178,12 @@ def test_a_plateau_between_bounds_is_no_valley():
     assert (result.error, result.value_error < 1e-5) == (np.inf, True)
 
 
+def test_a_kink_whose_place_rounding_blurs_has_a_useful_error():
+    hazy = plain(lambda x: 3000 + 20 * (x - 1) * jnp.sign(x - 1 + 5e-5 * jnp.sin(3e6 * x)) + (x - 1) ** 2)
+    for start in (-3.0, -2.0, -1.0, 0.0):
+        assert_covers(jaxcso.minimize(hazy, start), 1.0, 0.02)
+
+
 def test_a_faded_slope_before_a_failure_counts_in_the_values_error():
     result = jaxcso.minimize(plain(lambda x: jnp.where(x > -9, 1 + jnp.exp(x), jnp.nan)), 0.0)
     assert 1e-4 < result.value - 1 <= result.value_error < 2e-3
