@@ -107,8 +107,12 @@ class Probes:
             is_gradual = (first > 1.5 * _HIDDEN) & (first < _HIDDEN / SHARE)
             return ~is_far & (found[0] < _HIDDEN), jnp.array(True), is_far & is_gradual
 
-        def if_hidden(is_hidden: jax.Array) -> jax.Array:  # under `vmap`, a branch would always solve
-            return jax.lax.while_loop(lambda loop: loop[0], look, (is_hidden, jnp.array(False), jnp.array(False)))[2]
+        def if_hidden(is_hidden: jax.Array) -> jax.Array:
+            """Under `vmap`, a branch alone would always solve. Without one, XLA does the loop's set-up at each step."""
+            first = is_hidden, jnp.array(False), jnp.array(False)
+            return jax.lax.cond(
+                is_hidden, lambda: jax.lax.while_loop(lambda loop: loop[0], look, first)[2], lambda: is_hidden
+            )
 
         return without_derivative(if_hidden, (seen < _HIDDEN) & self._is_widest)
 
