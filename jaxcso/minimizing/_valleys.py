@@ -82,7 +82,10 @@ def _along_axis(walk: Walk, point: Point, entry: int, sign: int) -> Iterator[np.
         x = walk.region.nearest(point.x + np.eye(start.size)[entry] * sign * distance)
         if x[entry] * point.x[entry] <= 0 and x[entry] * start[entry] <= 0 and start[entry] != 0:
             return
-        if not (np.array_equal(x, last) or np.allclose(x, start, 0, 1e-6 * reach)):
+        is_start = np.allclose(x, start, 0, 1e-6 * reach)
+        if is_start and walk.first.value > point.value + abs(point.value):
+            return
+        if not (is_start or np.array_equal(x, last)):
             yield (last := x)
 
 
