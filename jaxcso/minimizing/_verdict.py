@@ -155,22 +155,26 @@ def exact_differences(function: Function, centre: Point, sizes: np.ndarray, epsi
     """
     direction = epsilon**0.75 / 4 * sizes * np.random.default_rng(0).uniform(0.5, 1.5, sizes.size)
     direction[1::3] *= -1
-    left, haze = _left_over(function, centre, direction), 0 * sizes
+    left, haze = _left_over(_in_a_row(function, centre, direction)), 0 * sizes
     noise = np.linalg.norm(left, axis=0) * np.append(1, sizes)
     if noise[1:].max() > _JUMP * (noise[0] + epsilon * abs(centre.value)):
-        further = _left_over(function, centre, _FURTHER * direction)
-        if 0 < _FURTHER * (np.linalg.norm(further[:, 1:], axis=0) * sizes).max() < noise[1:].max():
-            left, haze = np.column_stack([left[:, 0], further[:, 1:]]), _PLACES[-1] * _FURTHER * np.abs(direction)
+        further = _in_a_row(function, centre, _FURTHER * direction)[:, 1:]
+        if further.any() and noise[1:].max() > _MARGIN * (np.ptp(further, axis=0) * sizes).max():
+            left[:, 1:], haze = _left_over(further), _PLACES[-1] * _FURTHER * np.abs(direction)
     value_noise = _MARGIN * float(np.linalg.norm(left[:, 0]))
     return Differences(function, centre, left[:, 1:], epsilon, epsilon**-0.5, epsilon**0.25, value_noise, haze)
 
 
-def _left_over(function: Function, centre: Point, direction: np.ndarray) -> np.ndarray:
-    """Rows whose outer products add up to the covariance of the value and the gradient."""
+def _in_a_row(function: Function, centre: Point, direction: np.ndarray) -> np.ndarray:
+    """The value and the gradient at each place, on a side where none fails. Or else zeros."""
     for sign in (1, -1):
         points = [function(centre.x + sign * place * direction) for place in _PLACES]
         if not any(point.doubts for point in points):
-            table = np.array([[point.value, *point.gradient] for point in points])
-            basis = np.linalg.qr(np.vander(_PLACES - _PLACES.mean(), 3), mode="complete")[0][:, 3:]
-            return basis.T @ (table - table[0]) / np.sqrt(basis.shape[1])
-    return np.zeros((1, 1 + direction.size))
+            return np.array([[point.value, *point.gradient] for point in points])
+    return np.zeros((_PLACES.size, 1 + direction.size))
+
+
+def _left_over(table: np.ndarray) -> np.ndarray:
+    """Rows whose outer products add up to the covariance of the columns about a parabola."""
+    basis = np.linalg.qr(np.vander(_PLACES - _PLACES.mean(), 3), mode="complete")[0][:, 3:]
+    return basis.T @ (table - table[0]) / np.sqrt(basis.shape[1])

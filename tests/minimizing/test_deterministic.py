@@ -187,6 +187,8 @@ def test_a_kink_whose_place_rounding_blurs_has_a_useful_error():
 def test_a_faded_slope_before_a_failure_counts_in_the_values_error():
     result = jaxcso.minimize(plain(lambda x: jnp.where(x > -9, 1 + jnp.exp(x), jnp.nan)), 0.0)
     assert 1e-4 < result.value - 1 <= result.value_error < 2e-3
+    result = jaxcso.minimize(plain(lambda x: jnp.where(x <= 1, 1e5 + (x - 2) ** 2, jnp.nan)), 1.0)
+    assert result.value - 1e5 <= result.value_error < 5
 
 
 def test_the_scan_for_valleys_leaves_a_budget_enough_to_measure_the_error():
