@@ -114,3 +114,8 @@ def import_with_nnx(module):
     """Flax NNX reads private parts of jax, so its newest release can fail to import on the newest jax."""
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     return importlib.import_module(module)
+
+
+def causes(report):
+    """The doubts that an `Info` or a result has raised."""
+    return [name for name, flag in report.doubts.items() if flag]

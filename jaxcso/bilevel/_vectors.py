@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 
 from jaxcso._core import trees
 from jaxcso._core.packing import Packing
@@ -78,11 +77,11 @@ class Space:
         self.narrowest, self.dtype = dtypes[0], dtypes[-1]
         self.epsilon, self.smallest = float(np.finfo(dtypes[0]).eps), float(np.finfo(dtypes[0]).tiny)
         self._packing = Packing.of(self._in_one_dtype(y))
-        self._unravel = ravel_pytree(self._in_one_dtype(y))[1] if self.is_small else None
+        self._unravel = trees.ravel(self._in_one_dtype(y))[1] if self.is_small else None
 
     def vector(self, tree: Y) -> Vector:
         tree = self._in_one_dtype(tree)
-        return Vector([ravel_pytree(tree)[0]] if self.is_small else self._packing.pack(tree))
+        return Vector([trees.ravel(tree)[0]] if self.is_small else self._packing.pack(tree))
 
     def tree(self, vector: Vector) -> Y:
         tree = self._unravel(vector.parts[0]) if self._unravel else self._packing.unpack(vector.parts)

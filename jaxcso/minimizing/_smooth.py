@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 
 from jaxcso._backend import batching, sharding
 from jaxcso._backend.batching import LazyStack
@@ -262,7 +261,7 @@ def _local(landscape: Landscape, y: Vector, v: jax.Array) -> tuple[Local, Tree, 
     batch = None if losses.problem.sample_outer is None else _first_batch(losses.problem, "outer").take(0)
     (value, extras), (f_x, f_y) = jax.value_and_grad(losses.outer, (0, 1), has_aux=True)(landscape.inner.x, tree, batch)
     parts = here.gradient, *here.products(Vector([v])), f_x, f_y
-    F, Jv, product, f_x, f_y = (ravel_pytree(part)[0] for part in parts)
+    F, Jv, product, f_x, f_y = (trees.ravel(part)[0] for part in parts)
     return Local(landscape.value(y), F, product, Jv, value, f_x, f_y), tree, trees.widen(extras) or None
 
 

@@ -56,7 +56,7 @@ def lower_valley(walk: Walk, point: Point) -> Point | None:
     Where the solves are iterative, they get ever dearer on the way out, so each side gets a share of the work so far.
     """
     objective, allowance = walk.objective, walk.objective.work / 4
-    kept, ceiling = objective.best, max(walk.first.value, point.value + abs(point.value))
+    kept, ceiling = objective.best, max(walk.first.value, _doubled(point.value))
     with objective.scouting(), walk.sparing():
         for entry, sign in itertools.product(range(point.x.size) if point.x.size <= _MOST_SCANNED else (), (1, -1)):
             limit = objective.work + allowance
@@ -83,10 +83,15 @@ def _along_axis(walk: Walk, point: Point, entry: int, sign: int) -> Iterator[np.
         if x[entry] * point.x[entry] <= 0 and x[entry] * start[entry] <= 0 and start[entry] != 0:
             return
         is_start = np.allclose(x, start, 0, 1e-6 * reach)
-        if is_start and walk.first.value > point.value + abs(point.value):
+        if is_start and walk.first.value > _doubled(point.value):
             return
         if not (is_start or np.array_equal(x, last)):
             yield (last := x)
+
+
+def _doubled(value: float) -> float:
+    """Where a scan gives up. For a negative value, that is zero."""
+    return value + abs(value)
 
 
 def _floor_below(walk: Walk, point: Point) -> Point | None:

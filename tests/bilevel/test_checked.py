@@ -12,13 +12,19 @@ from sklearn import datasets, linear_model
 
 import jaxcso
 from jaxcso import BilevelProblem, Newton, Solver
-from tests.support import CURVATURE, HYPERGRADIENT, KEY, assert_close, descent, estimate, quadratic, temporary_bytes
+from tests.support import (
+    CURVATURE,
+    HYPERGRADIENT,
+    KEY,
+    assert_close,
+    causes,
+    descent,
+    estimate,
+    quadratic,
+    temporary_bytes,
+)
 
 ONES = np.ones(3, np.float32)
-
-
-def causes(info):
-    return [name for name, flag in info.doubts.items() if flag]
 
 
 def slope(function, x, step=1e-4):

@@ -15,7 +15,7 @@ from sklearn import datasets, linear_model
 import jaxcso
 from jaxcso import ProximalGradient, prox
 from tests.bilevel.regressions import GRAM, REGRESSIONS, VALIDATION, VALIDATION_TARGETS
-from tests.support import KEY, assert_close, assert_mean, descent, estimate, gradients, quadratic, settled
+from tests.support import KEY, assert_close, assert_mean, causes, descent, estimate, gradients, quadratic, settled
 
 TIGHT, STEP = ProximalGradient(3000, tolerance=1e-12), 1 / np.linalg.eigvalsh(GRAM).max()
 ONES = np.ones(3)
@@ -297,7 +297,7 @@ def denoised(operator, target):
         inner_prox=lambda x, y, step: operator(y, step),
     )
     gradient, _, info = estimate(jaxcso.aid(problem), jnp.zeros(3))
-    return gradient, [name for name, flag in info.doubts.items() if flag]
+    return gradient, causes(info)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 
 import jaxcso
 from jaxcso._core import trees
-from tests.support import KEY, assert_close, quadratic
+from tests.support import KEY, assert_close, causes, quadratic
 
 UP = optax.sgd(-1.0)
 
@@ -28,10 +28,6 @@ def spoiled_at(step, gradient=jnp.nan, **doubts):
 
 def run(estimator, optimizer=UP, x0=0.0, steps=10, **options):
     return jaxcso.run(estimator, optimizer, x0, key=KEY, steps=steps, **options)
-
-
-def causes(result):
-    return [name for name, flag in result.doubts.items() if flag]
 
 
 @pytest.mark.parametrize(
