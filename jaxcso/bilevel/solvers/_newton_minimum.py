@@ -20,6 +20,7 @@ from jaxcso.bilevel.solvers._settled import (
     MEASURING,
     MOST_TRIALS,
     NOISE_SAMPLES,
+    RETRIES,
     ROUNDING_UNITS,
     Settled,
     default_accuracy,
@@ -28,7 +29,6 @@ from jaxcso.bilevel.solvers._settled import (
 
 _LAST_ACCURACY = 1e-4  # of the correction that measures y, so that CG finds the softest directions too
 _PATIENCE = 4  # steps at an imbalance near rounding that fail to halve the correction
-_RETRIES = 2
 _PROXIMAL_STEPS = 16  # after a step that was cut short, times the number of those so far
 
 
@@ -74,7 +74,7 @@ def settle_minimum(landscape: Landscape, start: Vector, steps: int) -> Settled:
         least = jnp.where(is_near, jnp.minimum(now.least, seen.correction), jnp.inf)
         stage, retries = now.stage + (has_ended | is_last).astype(jnp.int32), now.retries
         if here.units.ladder is not None:  # the steps may have stalled before a kink, or the last one crossed it
-            again = is_last & ~(is_small & seen.at_rounding) & (retries < _RETRIES) & (now.taken < steps)
+            again = is_last & ~(is_small & seen.at_rounding) & (retries < RETRIES) & (now.taken < steps)
             stage, stalls, retries = optax.tree.where(again, (zero, zero, retries + 1), (stage, stalls, retries))
         return _Progress(now.taken + 1, y, step, least, stalls, short_steps, jumped, falling, stage, retries), seen
 

@@ -19,6 +19,7 @@ from jaxcso.bilevel.solvers._settled import (
     MEASURING,
     MOST_TRIALS,
     NOISE_SAMPLES,
+    RETRIES,
     ROUNDING_UNITS,
     Settled,
     default_accuracy,
@@ -29,6 +30,8 @@ _PATIENCE = 6  # steps near rounding that make no progress
 _STUCK = 1 / 64  # a step that is cut shorter calls for extragradient steps
 _GLIDING_STEPS = 16  # so many of them, times the number of such calls so far
 _MOST_GLIDES = 32
+_WANDERING_STEPS = 16  # after so many with a prox, the search is stricter, and glides now and then
+_BISECTED = 2**-16  # of a length
 _CREEPING = 12  # steps in a row that shrink by a steady ratio, as they do only towards a multiple root
 _ROUGH, _ROUGH_STEPS = 0.01, 512  # the accuracy and the most steps of GMRES, far from the root
 _SPREAD = 1024  # of the units of y
@@ -44,6 +47,7 @@ class _Progress(NamedTuple):
     glides: jax.Array
     creeping: jax.Array
     stage: jax.Array
+    retries: jax.Array  # after a measurement that was not good enough
 
 
 class _Residual(NamedTuple):
@@ -81,9 +85,10 @@ def settle_root(landscape: Landscape, start: Vector, steps: int, units: Vector |
         has_ended = (errors.max() <= epsilon ** (2 / 3)) | (stalls >= jnp.where(is_small, 1, _PATIENCE))
         has_ended |= ~jnp.isfinite(seen.correction) | (now.taken + 1 >= steps) | (now.glides >= _MOST_GLIDES)
 
-        is_idle = (now.stage == MEASURING) | is_small | ~jnp.isfinite(seen.correction)
-        length = _search(here, step, residual, ~is_near, jnp.where(is_idle, 0, MOST_TRIALS))
-        is_stuck = (length < _STUCK) & ~has_ended & ~seen.at_rounding
+        is_idle = (now.stage == MEASURING) | (is_small & (now.retries == 0)) | ~jnp.isfinite(seen.correction)
+        is_late = landscape.has_prox & (now.taken >= _WANDERING_STEPS)
+        length = _search(here, step, residual, ~is_near, ~is_late, jnp.where(is_idle, 0, MOST_TRIALS))
+        is_stuck = (length < jnp.where(is_late & (now.taken % 8 == 0), 1, _STUCK)) & ~has_ended & ~seen.at_rounding
         glides = now.glides + is_stuck.astype(jnp.int32)
         y = _glide(landscape, here.units, now.y + step * length, glides, is_stuck)
 
@@ -93,11 +98,14 @@ def settle_root(landscape: Landscape, start: Vector, steps: int, units: Vector |
         is_noise = (ratio == 0) | (is_near & (ratio > 0.1))
         creeping = jnp.where(is_creeping, now.creeping + 1, jnp.where(is_noise, now.creeping, 0))
         least = jnp.where(is_near, jnp.minimum(now.least, errors), jnp.inf)
-        stage = now.stage + (has_ended | (now.stage == MEASURING)).astype(jnp.int32)
-        return _Progress(now.taken + 1, y, step, least, stalls, glides, creeping, stage), seen
+        stage, retries = now.stage + (has_ended | (now.stage == MEASURING)).astype(jnp.int32), now.retries
+        if landscape.has_prox:  # small steps are not searched, and may have hopped to and fro
+            again = (stage == DONE) & (errors.max() > epsilon ** (2 / 3)) & (retries < RETRIES) & (now.taken < steps)
+            stage, stalls, retries = optax.tree.where(again, (zero, zero, retries + 1), (stage, stalls, retries))
+        return _Progress(now.taken + 1, y, step, least, stalls, glides, creeping, stage, retries), seen
 
     zero, ones = jnp.int32(0), start.map(jnp.ones_like)
-    first = _Progress(zero, start, ones, jnp.full(2, jnp.inf, landscape.space.dtype), zero, zero, zero, zero)
+    first = _Progress(zero, start, ones, jnp.full(2, jnp.inf, landscape.space.dtype), *[zero] * 5)
     traced = Traced(iterate, (first, ones, ones))
     blank = trees.zeros(traced.shapes[1])
     blank = blank._replace(units=dataclasses.replace(blank.units, rows=units or ones, root=units or ones))
@@ -159,29 +167,39 @@ def _correction(here: Jacobian, now: _Progress, by_equation: bool) -> tuple[Vect
     return step, Settled(y, corrected, z, units, correction, size, imbalance.norm(), at_rounding, faults), residual
 
 
-def _search(here: Jacobian, step: Vector, residual: _Residual, is_far: jax.Array, trials: jax.Array) -> jax.Array:
+def _search(
+    here: Jacobian, step: Vector, residual: _Residual, is_far: jax.Array, may_wander: jax.Array, trials: jax.Array
+) -> jax.Array:
     """A length, up to 1, at which the residual has fallen, or 0.
 
     With an inverse at hand, the next correction must be shorter instead. That is Deuflhard's test, which a saturating F
-    cannot fool.
+    cannot fool, but which `may_wander` in a circle. With a prox, a step that is cut goes on by bisection until the
+    residual turns round, so that it ends in a narrow flat part and does not hop over it.
     """
     units, before = here.units, residual.sizes(residual.imbalance)
     promised = jnp.maximum(before - residual.sizes(residual.left), before / 16)
 
-    def attempt(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, length = loop[0] + 1, loop[1] / jnp.where(loop[0] > 8, 16, 2)
+    def attempt(loop: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        count, low, high = loop
+        length = jnp.where(low > 0, (low + high) / 2, high / jnp.where(count > 8, 16, 2))
         imbalance = _imbalance(here.landscape, units, here.y + step * length)
         falls = residual.sizes(imbalance) < before - length / 2 * promised
-        found = (is_far & falls[0]) | falls[1]
+        fits = (is_far & falls[0]) | falls[1]
         if units.inverse is not None:
             again = trees.norm(units.inverse @ (imbalance / residual.rows).parts[0])
             is_shorter = again < (1 - length / 2) * (step * units.root).norm()
-            found = jnp.where(is_far & (units.least_curvature > 0), is_shorter, found)
-        return count, length, found
+            fits = jnp.where(is_far & may_wander & (units.least_curvature > 0), is_shorter, fits)
+        if units.ladder is not None:
+            fits &= (count == 0) | ((imbalance / residual.rows) @ (residual.imbalance / residual.rows) > 0)
+        return count + 1, jnp.where(fits, length, low), jnp.where(fits, high, length)
 
-    first = (jnp.int32(0), jnp.full((), 2, before.dtype), trials == 0)
-    _, length, found = jax.lax.while_loop(lambda loop: (loop[0] < trials) & ~loop[2], attempt, first)
-    return jnp.where(found, jnp.minimum(length, 1), 0)
+    def goes_on(loop: tuple[jax.Array, ...]) -> jax.Array:
+        count, low, high = loop
+        is_rough = (units.ladder is not None) & (low < 1) & (high - low > _BISECTED * low)
+        return (count < trials) & ((low == 0) | is_rough)
+
+    two = jnp.full((), 2, before.dtype)
+    return jax.lax.while_loop(goes_on, attempt, (jnp.int32(0), jnp.where(trials == 0, two / 2, 0), two))[1]
 
 
 def _glide(landscape: Landscape, units: Units, start: Vector, number: jax.Array, is_wanted: jax.Array) -> Vector:
@@ -190,6 +208,8 @@ def _glide(landscape: Landscape, units: Units, start: Vector, number: jax.Array,
     A plain root may have been written with either sign. So the calls take turns, and must lower the residual.
     """
     rows, root, ladder = units.of_imbalance, units.root, units.ladder
+    if ladder is not None:  # its steps are safe only in their own metric
+        rows = root = ladder.steps**-0.5
     sign = jnp.where((number % 2 == 1) | (ladder is not None), 1, -1)
 
     def half_step(turn: jax.Array, loop: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ MOST_TRIALS = 60  # of a line search
 FIRST_ROUNDS, LATER_ROUNDS = 12, 2  # of equilibration
 ROUNDING_UNITS = 64  # of an imbalance that may be nothing but rounding
 NOISE_SAMPLES = 6
+RETRIES = 2  # of a solve with a prox that has stalled before a kink
 STEPPING, MEASURING, DONE = range(3)
 
 _CAUSES = (
