@@ -11,6 +11,7 @@ from jaxcso.minimizing._descent import Point
 
 _MOST_TRIES = 14
 _LEAP = 16  # from one length to the next
+_UNDERFLOW = 1e-30  # a search gets this far at a kink where x and the value are both zero
 _VISIBLE = 4  # times its blur, for a change to count
 
 
@@ -64,9 +65,9 @@ class Survey:
         inverse = np.linalg.pinv(self.steps / self.units[:, None]) / self.units
         return inverse.T @ ((matrix + matrix.T) / 2) @ inverse
 
-    def convex(self, curvatures: np.ndarray, modes: np.ndarray, is_flat: np.ndarray) -> np.ndarray:
-        """A Hessian in the basis of x to take steps with. Along a flat mode it is as steep as along an axis."""
-        flat = np.linalg.qr(self.steps @ modes[:, is_flat] / self.units[:, None])[0] / self.units[:, None]
+    def convex(self, curvatures: np.ndarray, modes: np.ndarray, flat: np.ndarray) -> np.ndarray:
+        """A Hessian in the basis of x to take steps with. Along `flat` it is as steep as along an axis."""
+        flat = np.linalg.qr(self.steps @ flat / self.units[:, None])[0] / self.units[:, None]
         return self.in_entries(modes * np.abs(curvatures) @ modes.T) + flat @ flat.T
 
     def whitening(self, matrix: np.ndarray) -> np.ndarray:
@@ -88,8 +89,14 @@ class Survey:
     def has_kink(self) -> bool:
         return any(chord.is_kink for chord in self.chords)
 
-    def modes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The curvatures, their uncertainties, and their directions in columns.
+    def split(self, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """In the basis of the chords: orthonormal columns that span these directions of x, and those across them."""
+        steps = self.steps / self.units[:, None]
+        along = np.linalg.qr(np.linalg.lstsq(steps, directions / self.units[:, None], rcond=None)[0])[0]
+        return along, np.linalg.qr(steps.T @ steps @ along, mode="complete")[0][:, along.shape[1] :]
+
+    def modes(self, within: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The curvatures, their uncertainties, and their directions in columns. A sample's may keep `within` a span.
 
         A kink adds its normal to every column that crosses it. So the left singular vectors run across it and along it.
         """
@@ -97,7 +104,9 @@ class Survey:
         if self.has_kink:
             directions, curvatures, _ = np.linalg.svd(matrix)
             return curvatures, np.abs(directions.T) @ self.blurs + 1e-12, directions
-        curvatures, directions = np.linalg.eigh((matrix + matrix.T) / 2)
+        within = np.eye(len(matrix)) if within is None else within
+        curvatures, directions = np.linalg.eigh(within.T @ (matrix + matrix.T) @ within / 2)
+        directions = within @ directions
         if len(self.parts) == 1 and np.abs(matrix - matrix.T).max() > 0.1 and np.linalg.eigvals(matrix).real.min() > 0:
             directions, curvatures, _ = np.linalg.svd(matrix)  # a constraint's row is no sign of a saddle
         if len(self.parts) == 1:
@@ -225,7 +234,7 @@ def contradicts(function: Callable[[np.ndarray], Point], centre: Point, step: np
         first, last = (point.gradients @ (end.x - centre.x) for point in (centre, end))
         misses = end.values - centre.values - (first + last) / 2
         allowed = 4 * abs((last - first).mean()) + abs(first.mean()) / 20 + 8 * standard_error(misses) + 16 * noise
-        if abs(misses.mean()) <= allowed:
+        if abs(misses.mean()) <= allowed + _UNDERFLOW:
             return False
         signs.append(misses.mean() * length > 0)
     return len(set(signs)) == 1

@@ -59,10 +59,9 @@ class Fit:
         ]
         noises = np.vstack([pool.margins(self._gradients), (self._drifts.T * pool.weights**0.5).T])
         pushes = np.vstack([np.linalg.qr(noises, mode="r"), biases])  # as few rows as give the same covariance
-        moves = self._region.response(x, gradient := self.gradient(x), model.metric, pushes)
-        noise, rounding = np.linalg.norm(moves[:-2], axis=0), 4 * epsilon * np.abs(x)
-        is_pinned = (noise <= rounding.max()) & (gradient != 0)  # by the region, however flat the objective is
-        is_open = (model.survey.touched_by(model.flat, 0.1) & ~is_pinned) | pool.has_only_singles
+        moves = self._region.response(x, self.gradient(x), model.metric, pushes)
+        noise, rounding = np.linalg.norm(moves[:-2], axis=0), 4 * epsilon * self._region.magnitudes(x)
+        is_open = model.survey.touched_by(model.flat, 0.1) | pool.has_only_singles
         total = np.where(is_open, np.inf, bound(noise, moves[-2] + moves[-1]) + rounding)
 
         values, rises = self._values(x)

@@ -12,7 +12,7 @@ from jaxcso.minimizing._descent import Descent, Point
 from jaxcso.minimizing._differences import Differences, Survey, contradicts, standard_error
 from jaxcso.minimizing._groups import Group, Tail, measure
 from jaxcso.minimizing._metrics import Dense, Limited
-from jaxcso.minimizing._regions import Region
+from jaxcso.minimizing._regions import Region, free_directions
 from jaxcso.minimizing._search import Search, fail
 from jaxcso.minimizing._sources import CORRECTION, ESTIMATE, Place, Sampler
 from jaxcso.minimizing._stream import PARTS
@@ -30,7 +30,7 @@ class Model:
     survey: Survey
     metric: Dense  # positive definite
     whitening: np.ndarray  # takes a gradient to units in which the metric is the identity
-    flat: np.ndarray  # the modes that are not measurably convex, in columns
+    flat: np.ndarray  # the modes that are free and not measurably convex, in columns
     held: np.ndarray  # the entries that were left out, since a bound held them
     blur: float  # the metric's relative error
 
@@ -116,11 +116,17 @@ class Sample:
     def model(self, x: np.ndarray, last: Model | None, *, plain: bool = False) -> Model:
         differences = self._differences(x, self._search.region, plain)
         gradient, steps = differences.centre.gradient, self._first_steps(x, last)
-        held = self._search.region.held(x, gradient, 3 * np.linalg.norm(differences.noise, axis=0))
+        region, margins = self._search.region, 3 * np.linalg.norm(differences.noise, axis=0)
+        held = region.held(x, gradient, margins)
         held &= ~held.all()
         survey = differences.survey(steps[:, ~held], passes=2, clarity=0.15)
-        curvatures, blurs, modes = survey.modes()
-        matrix = survey.convex(curvatures, modes, is_flat := curvatures <= 2 * blurs)
+        curvatures, blurs, modes = whole = survey.modes()
+        barred = modes[:, :0]
+        if (curvatures <= 2 * blurs).any():  # which does no harm along a way that the region bars
+            free, barred = survey.split(free_directions(region, x, gradient, margins, survey.spans))
+            curvatures, blurs, modes = survey.modes(free)
+        is_flat = curvatures <= 2 * blurs
+        matrix = survey.convex(whole[0], whole[2], np.hstack([modes[:, is_flat], barred]))
         # A held entry gets a curvature under which its own gradient would move it by its unit.
         own = (np.abs(gradient) + 1e-30) / self._coordinates.units()
         matrix += np.diag(np.where(held | (np.diag(matrix) <= 0), own, 1e-9 * np.diag(matrix)))

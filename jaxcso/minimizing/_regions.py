@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+import scipy.ndimage
+import scipy.sparse.csgraph
 
 from jaxcso._core import checks
 from jaxcso._core.partition import Tree
@@ -15,6 +17,8 @@ from jaxcso.minimizing._metrics import Dense, Metric
 
 _MOST_FACES = 30  # that the search of a box visits
 _MOST_PROJECTIONS = 2000
+_OTHER_UNITS = 100  # the ratio of two step sizes
+_MOST_PROBED = 1000  # entries of x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Box:
     def may_resist(self, x: np.ndarray) -> np.ndarray:
         """The entries that the projection of this point may change."""
         return self.nearest(x) != x
+
+    def magnitudes(self, x: np.ndarray) -> np.ndarray:
+        """To which the rounding of each entry is relative."""
+        return np.abs(x)
 
     def for_differences(self) -> "Box":
         """One in which every entry can move."""
@@ -76,15 +84,21 @@ class Box:
 class ConvexSet:
     nearest: Callable[[np.ndarray], np.ndarray]
     epsilon: float
+    blocks: np.ndarray  # each entry's number. The projection seems to treat each block alone
 
     def held(self, x: np.ndarray, gradient: np.ndarray, margin: Any = 0.0) -> np.ndarray:
         return np.zeros(x.shape, bool)
 
     def step_sizes(self, wanted: np.ndarray) -> np.ndarray:
-        return np.full(wanted.shape, np.median(wanted))
+        """One for all, but for the blocks that are in far other units."""
+        usual, own = np.median(wanted), scipy.ndimage.median(wanted, self.blocks, self.blocks)
+        return np.where((own > _OTHER_UNITS * usual) | (usual > _OTHER_UNITS * own), own, usual)
 
     def may_resist(self, x: np.ndarray) -> np.ndarray:
         return np.ones(x.shape, bool)
+
+    def magnitudes(self, x: np.ndarray) -> np.ndarray:
+        return scipy.ndimage.maximum(np.abs(x), self.blocks, self.blocks)
 
     def for_differences(self) -> Box:
         return Box(np.array(-np.inf), np.array(np.inf))
@@ -98,20 +112,31 @@ class ConvexSet:
         point = x - metric.solve(gradient, np.ones(x.shape, bool))
         if np.allclose(self.nearest(point), point, rtol=4 * self.epsilon, atol=0):
             return self.nearest(point)
+        point = x
+        if np.ptp(units := self.step_sizes(1 / metric.diagonal) ** 0.5):
+            point = self._descend(point, x, gradient, metric, units, accuracy)
+        # These steps then end at once, unless the projection ties some blocks after all.
+        return self._descend(point, x, gradient, metric, np.ones(x.shape), accuracy)
+
+    def _descend(
+        self, point: np.ndarray, x: np.ndarray, gradient: np.ndarray, metric: Metric, units: np.ndarray, accuracy: float
+    ) -> np.ndarray:
         # A longer step than this would lose x in the rounding of the projection.
-        steepness = np.linalg.norm(gradient) / (16 * np.linalg.norm(x) or np.inf)
-        point, ahead, count = x, x, 0
+        steepness = np.linalg.norm(gradient * units) / (16 * np.linalg.norm(x / units) or np.inf)
+        steepness, ahead, count = steepness or (metric.diagonal * units**2).min(), point, 0
         for _ in range(_MOST_PROJECTIONS):
-            slope = gradient + metric.times(ahead - x)
-            steepness = steepness or metric.diagonal.min()
+            slope = (gradient + metric.times(ahead - x)) * units**2
             while True:
                 move = (new := self.nearest(ahead - slope / steepness)) - ahead
-                if not move @ metric.times(move) > steepness * (move @ move):
+                if not np.isfinite(move).all():  # rounding has left the model without a minimum
+                    return x
+                if not move @ metric.times(move) > steepness * (move / units**2 @ move):
                     break
                 steepness *= 2
-            if np.abs(move).max() <= self.epsilon * np.abs(new).max() + accuracy * np.abs(new - x).max():
+            length, size, way = np.abs([move, new, new - x] / units).max(axis=1)
+            if length <= self.epsilon * size + accuracy * way:
                 return new
-            count = 0 if move @ (new - point) < 0 else count + 1
+            count = 0 if move / units**2 @ (new - point) < 0 else count + 1
             point, ahead = new, new + count / (count + 3) * (new - point)
         return point
 
@@ -125,6 +150,23 @@ class ConvexSet:
 Region: TypeAlias = Box | ConvexSet
 
 
+def free_directions(
+    region: Region, x: np.ndarray, gradient: np.ndarray, margins: np.ndarray, spans: np.ndarray
+) -> np.ndarray:
+    """Columns that span the face against which the gradient presses x, even with an entry off by its margin.
+
+    Each entry is pushed by its span, and one with none is left out.
+    """
+    is_tried = spans > 0
+    axes, moves = np.diag(spans)[is_tried], []
+    for push, span, margin in zip(axes, spans[is_tried], margins[is_tried], strict=True):
+        aim = x - gradient * span**2 / (margin * span + np.abs(gradient) @ spans / 100 + 1e-100)
+        centre = region.nearest(aim)
+        moves += [(region.nearest(aim + sign * push) - centre)[is_tried] / spans[is_tried] for sign in (1, -1)]
+    _, sizes, rows = np.linalg.svd(np.reshape(moves, (2 * len(axes), len(axes))), full_matrices=False)
+    return (rows[sizes > 1e-3] @ axes).T
+
+
 def region_of(coordinates: Coordinates, bounds: Any, projection: Callable[[Tree], Tree] | None) -> Region:
     checks.function("projection", projection, "x", optional=True)
     if projection is not None:
@@ -133,7 +175,8 @@ def region_of(coordinates: Coordinates, bounds: Any, projection: Callable[[Tree]
                 "bounds and projection were both given, and one after the other does not project onto what they share. "
                 "Pass one projection onto the whole set."
             )
-        return ConvexSet(_on_vectors(coordinates, projection), coordinates.epsilon)
+        nearest = _on_vectors(coordinates, projection)
+        return ConvexSet(nearest, coordinates.epsilon, _blocks(nearest, coordinates))
     if bounds is None:
         bounds = None, None
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
@@ -155,6 +198,16 @@ def region_of(coordinates: Coordinates, bounds: Any, projection: Callable[[Tree]
             f"{high[crossed[0]]}. Pass (low, high), with all the lower bounds first."
         )
     return Box(coordinates.rounded(low), coordinates.rounded(high))
+
+
+def _blocks(nearest: Callable[[np.ndarray], np.ndarray], coordinates: Coordinates) -> np.ndarray:
+    """Entries are tied if throwing one far out, either way, moves the other."""
+    if coordinates.size > _MOST_PROBED:
+        return np.zeros(coordinates.size, int)
+    near = coordinates.start + coordinates.units() * np.random.default_rng(0).uniform(0.1, 0.3, coordinates.size)
+    centre, throws = nearest(near), np.diag(1e8 * coordinates.units())
+    ties = [(nearest(near + throw) != centre) | (nearest(near - throw) != centre) for throw in throws]
+    return scipy.sparse.csgraph.connected_components(np.array(ties), directed=False)[1]
 
 
 def _on_vectors(coordinates: Coordinates, projection: Callable[[Tree], Tree]) -> Callable[[np.ndarray], np.ndarray]:

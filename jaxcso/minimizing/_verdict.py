@@ -69,7 +69,7 @@ def judge(
         ends = [[region.nearest(centre.x + sign * shift) - point.x for sign in (1, -1)] for shift in shifts]
         return np.linalg.norm(np.abs(np.reshape(ends, (-1, 2, sizes.size))).max(axis=1), axis=0)
 
-    floor = reach(root.unseen(max(epsilon, point.accuracy / _MARGIN))) + epsilon * np.abs(point.x)
+    floor = reach(root.unseen(max(epsilon, point.accuracy / _MARGIN))) + epsilon * region.magnitudes(point.x)
     floor += _MARGIN * differences.haze
     error, floor = np.where(root.is_open() & ~is_held, np.inf, [floor + reach(_MARGIN * root.step[None]), floor])
     gain = _MARGIN * abs(centre.gradient @ root.step) + sum(2 * chord.signal for chord in root.kinks)
@@ -140,7 +140,7 @@ class _Root:
         return [-size * units * shortest / np.abs(shortest).max()] if np.abs(shortest).max() > 1e-9 else []
 
     def metric(self, more: np.ndarray) -> Dense | None:
-        matrix = self.survey.convex(self.curvatures, self.modes, ~self.is_firm) + np.diag(more)
+        matrix = self.survey.convex(self.curvatures, self.modes, self.modes[:, ~self.is_firm]) + np.diag(more)
         return Dense(matrix) if (np.diag(matrix) > 0).all() and np.isfinite(matrix).all() else None
 
 

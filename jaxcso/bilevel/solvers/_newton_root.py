@@ -179,7 +179,7 @@ def _search(
     units, before = here.units, residual.sizes(residual.imbalance)
     promised = jnp.maximum(before - residual.sizes(residual.left), before / 16)
 
-    def attempt(loop: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def attempt(loop: tuple[Any, ...]) -> tuple[Any, ...]:
         count, low, high = loop
         length = jnp.where(low > 0, (low + high) / 2, high / jnp.where(count > 8, 16, 2))
         imbalance = _imbalance(here.landscape, units, here.y + step * length)
@@ -193,7 +193,7 @@ def _search(
             fits &= (count == 0) | ((imbalance / residual.rows) @ (residual.imbalance / residual.rows) > 0)
         return count + 1, jnp.where(fits, length, low), jnp.where(fits, high, length)
 
-    def goes_on(loop: tuple[jax.Array, ...]) -> jax.Array:
+    def goes_on(loop: tuple[Any, ...]) -> jax.Array:
         count, low, high = loop
         is_rough = (units.ladder is not None) & (low < 1) & (high - low > _BISECTED * low)
         return (count < trials) & ((low == 0) | is_rough)

@@ -1,0 +1,75 @@
+"""`minimize` on a convex set whose parts are in different units, or whose faces bar a flat direction."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcso
+from jaxcso.minimizing._metrics import Dense
+from jaxcso.minimizing._regions import ConvexSet
+from tests.minimizing.plain import plain
+
+SIMPLEX, BALL = optax.projections.projection_simplex, optax.projections.projection_l2_ball
+
+
+@pytest.mark.parametrize(("radius", "free"), [(1, 1e5), (1e-4, 1), (1e4, 1e4), (1e3, 1e-4)])
+def test_a_simplex_a_ball_and_free_entries_in_their_own_units(radius, free):
+    """The answer is chosen first, with a slope that presses it onto an edge of the simplex and onto the sphere."""
+    units, mix = np.array([1, 1, 1, radius, radius, free, free]), np.random.default_rng(0).normal(size=(12, 7))
+    answer, slope = np.array([0.7, 0.3, 0, 0.6, -0.8, 2, -1]), np.array([1, 1, 3, -1.2, 1.6, 0, 0])
+
+    def function(x):
+        return slope @ (x / units - answer) + jnp.sum((mix @ (x / units - answer)) ** 2) + 1
+
+    def projection(x):
+        return jnp.concatenate([SIMPLEX(x[:3]), BALL(x[3:5], radius), x[5:]])
+
+    result = jaxcso.minimize(plain(function), np.array([0.3, 0.3, 0.4, 0, 0, 0, 0]), projection=projection)
+    assert (np.abs(result.params - answer * units) <= result.error).all()
+    assert (result.error < 1e-2 * units).all()
+
+
+def test_a_tie_between_blocks_that_went_unseen_moves_no_minimum():
+    curvatures = np.array([1.0, 1000])
+    line = ConvexSet(lambda x: x - (x.sum() - 1) / 2, 1e-15, blocks=np.arange(2))
+    x = np.array([0.5, 0.5])
+    found = line.least(x, curvatures * x, Dense(np.diag(curvatures)), 1e-12)
+    np.testing.assert_allclose(found, [1000 / 1001, 1 / 1001], rtol=1e-6)
+
+
+def portfolios(means, loadings, seeds):
+    """The weights of least CVaR, and their errors. That is homogeneous, and so flat along x itself."""
+    means, loadings = np.array(means, float), np.array(loadings, float)
+
+    def returns(key, centre):
+        return centre + loadings @ jax.random.normal(key, loadings.shape[1:])
+
+    risk = jaxcso.problems.nested_cvar(lambda w, _, r: -w @ r, lambda key: returns(key, means), returns, level=0.95)
+    start, options = (np.ones(len(means)) / len(means), 0.0), {"projection": lambda x: (SIMPLEX(x[0]), x[1])}
+    results = [jaxcso.minimize(risk, start, key=jax.random.key(seed), **options) for seed in seeds]
+    return np.swapaxes([[result.params[0], result.error[0]] for result in results], 0, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1, 1e6])
+def test_an_asset_that_is_left_out_leaves_the_errors_of_the_others_finite(unit):
+    """The other two have one mean, so their weights are as one over their variances. The first is cash."""
+    weights, errors = portfolios(np.array([0, 4, 4]) * unit, np.array([[0, 0], [1, 0], [0, 2]]) * unit, range(4))
+    assert (np.abs(weights - [0, 0.8, 0.2]) <= 1.5 * errors).all()
+    assert (errors < 0.03).all()
+
+
+@pytest.mark.slow
+def test_the_split_between_twin_assets_is_open_in_any_units():
+    weights, errors = portfolios([0, 0, 0], np.array([[1, 0], [0, 2], [0, 2]]) * 1e6, [0])
+    assert abs(weights[0, 0] - 0.8) <= 1.5 * errors[0, 0] < 0.03
+    assert np.isinf(errors[0, 1:]).all()
+
+
+@pytest.mark.slow
+def test_all_in_cash_is_no_false_gradient():
+    """There the loss, its threshold and the other weights are all zero, and the search runs on until they underflow."""
+    weights, _ = portfolios([0, 0.3, 0.5], [[0, 0], [1, 0], [0, 2]], [3])
+    np.testing.assert_allclose(weights, [[1, 0, 0]], atol=1e-6)
