@@ -7,6 +7,8 @@ import optax
 import pytest
 
 import jaxcso
+from jaxcso.minimizing._descent import Point
+from jaxcso.minimizing._differences import contradicts
 from jaxcso.minimizing._metrics import Dense
 from jaxcso.minimizing._regions import ConvexSet
 from tests.minimizing.plain import plain
@@ -68,8 +70,11 @@ def test_the_split_between_twin_assets_is_open_in_any_units():
     assert np.isinf(errors[0, 1:]).all()
 
 
-@pytest.mark.slow
-def test_all_in_cash_is_no_false_gradient():
-    """There the loss, its threshold and the other weights are all zero, and the search runs on until they underflow."""
-    weights, _ = portfolios([0, 0.3, 0.5], [[0, 0], [1, 0], [0, 2]], [3])
-    np.testing.assert_allclose(weights, [[1, 0, 0]], atol=1e-6)
+def test_a_value_that_underflows_is_no_false_gradient():
+    """With all in cash, the CVaR and its threshold are zero, and a search runs on until float32 flushes them."""
+
+    def at(x):
+        value, slope = jax.value_and_grad(lambda t: t + 20 * jax.nn.relu(-t))(np.float32(x[0]))
+        return Point(x, np.array([value], float), np.array([[slope]], float))
+
+    assert not contradicts(at, at(np.array([-(2.0**-126) + 1e-45])), np.array([-4.6e-42]), 0.0)
