@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcso.bilevel.solvers._settled import ROUNDING_UNITS
 from jaxcso.minimizing._coordinates import Coordinates
 from jaxcso.minimizing._metrics import Metric
 from jaxcso.minimizing._regions import Region
@@ -86,7 +87,6 @@ class Descent:
         """A point that is lower, where the slope has eased; and the nearest one tried that is not lower."""
         low, high, best, beyond = 0.0, np.inf, start, None
         length = min(1.0, _GROWTH * self._reach / np.abs(direction / self.units).max())
-        ceiling = lowest + max(self.resolution(lowest), self.slack)
         for trial in range(_MOST_TRIALS):
             x = self.coordinates.rounded(self.region.nearest(start.x + length * direction))
             step = x - start.x
@@ -99,6 +99,8 @@ class Descent:
                 break
             point = self.objective(x)
             slope = point.gradient @ step
+            self._notice_noise(start, point)
+            ceiling = lowest + max(self.resolution(lowest), self.slack)
             if fall > 0 and (
                 point.value < best.value - 1e-4 * fall or (point.value <= ceiling and slope <= 0.8 * fall)
             ):
@@ -113,6 +115,12 @@ class Descent:
                     break
             length = _GROWTH * length if np.isinf(high) else low + (high - low) * _share_of_way(best, beyond)
         return None if best is start else best, beyond
+
+    def _notice_noise(self, start: Point, end: Point) -> None:
+        """A change in the last digits that the slopes are far too faint to explain."""
+        change, slopes = abs(end.value - start.value), np.abs([start.gradient, end.gradient] @ (end.x - start.x)).sum()
+        if 4 * slopes < change < ROUNDING_UNITS * self.coordinates.epsilon * abs(start.value):
+            self.noise = max(self.noise, change)
 
     def _check_bounded(self, before: Point, after: Point) -> None:
         """The value, the distance or the slope may be what grows without end, as for -exp(x), -log(x) and log(x)."""

@@ -56,7 +56,8 @@ def _minimise_small(walk: Walk, point: Point) -> str:
         verdict = judge(walk.at, point, metric, walk.region, walk.coordinates, walk.sizes(point.x))
         walk.descent.noise, metric, best = verdict.value_noise, verdict.metric, walk.objective.best
         is_finite = np.isfinite(verdict.error).all()
-        if best and walk.is_lower(best, point) and not (is_finite and point.value - best.value <= verdict.gain):
+        luck = verdict.gain + 2 * verdict.value_noise  # the lowest of many values has had some
+        if best and walk.is_lower(best, point) and not (is_finite and point.value - best.value <= luck):
             walk.move_to(point := best)
             verdict = None
             continue

@@ -64,7 +64,7 @@ def lower_valley(walk: Walk, point: Point) -> Point | None:
                 if (seen := walk.at(x)).doubts:
                     break
                 if walk.is_lower(seen, point) or seen.gradient @ (x - point.x) < -walk.descent.resolution(point.value):
-                    if walk.is_lower(floor := _floor_below(walk, seen), point):
+                    if walk.is_lower(floor := _floor_below(walk, seen, point.value), point):
                         return floor
                     if floor is None or not walk.is_lower(floor, seen):
                         break
@@ -94,10 +94,13 @@ def _doubled(value: float) -> float:
     return value + abs(value)
 
 
-def _floor_below(walk: Walk, point: Point) -> Point | None:
-    """None if the way down has no end, or leads to points that fail."""
-    descent = Descent(walk.at, walk.coordinates, walk.region)
+def _floor_below(walk: Walk, point: Point, rival: float) -> Point | None:
+    """Or where the fall all but stops above `rival`. None if it has no end, or leads to points that fail."""
+    descent, path = Descent(walk.at, walk.coordinates, walk.region), [point]
     with contextlib.suppress(Unbounded):
-        *_, floor = point, *itertools.islice(descent.steps(point, Limited(descent.units, point.gradient)), _MOST_STEPS)
-        return None if descent.blocked_by else floor
+        for floor in itertools.islice(descent.steps(point, Limited(descent.units, point.gradient)), _MOST_STEPS):
+            path = [*path[-3:], floor]
+            if len(path) > 3 and path[0].value - floor.value < (floor.value - rival) / 1000:
+                break
+        return None if descent.blocked_by else path[-1]
     return None
