@@ -59,8 +59,9 @@ class Fit:
         ]
         noises = np.vstack([pool.margins(self._gradients), (self._drifts.T * pool.weights**0.5).T])
         pushes = np.vstack([np.linalg.qr(noises, mode="r"), biases])  # as few rows as give the same covariance
-        moves = self._region.response(x, self.gradient(x), model.metric, pushes)
+        moves = self._region.response(x, gradient := self.gradient(x), model.metric, pushes)
         noise, rounding = np.linalg.norm(moves[:-2], axis=0), 4 * epsilon * self._region.magnitudes(x)
+        rounding += self._region.unresolved(x, gradient, model.metric, noise > rounding)
         is_open = model.survey.touched_by(model.flat, 0.1) | pool.has_only_singles
         total = np.where(is_open, np.inf, bound(noise, moves[-2] + moves[-1]) + rounding)
 

@@ -1,5 +1,7 @@
 """`minimize` on a convex set whose parts are in different units, or whose faces bar a flat direction."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +9,10 @@ import optax
 import pytest
 
 import jaxcso
+from jaxcso.minimizing._convex_set import ConvexSet
 from jaxcso.minimizing._descent import Point
 from jaxcso.minimizing._differences import contradicts
 from jaxcso.minimizing._metrics import Dense
-from jaxcso.minimizing._regions import ConvexSet
 from tests.minimizing.plain import plain
 
 SIMPLEX, BALL = optax.projections.projection_simplex, optax.projections.projection_l2_ball
@@ -39,6 +41,23 @@ def test_a_tie_between_blocks_that_went_unseen_moves_no_minimum():
     x = np.array([0.5, 0.5])
     found = line.least(x, curvatures * x, Dense(np.diag(curvatures)), 1e-12)
     np.testing.assert_allclose(found, [1000 / 1001, 1 / 1001], rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("decades", "within"), [(1, 0.01), (2, 0.3)])
+def test_the_error_counts_what_steps_on_a_plane_in_mixed_units_leave(decades, within):
+    answer, prices = np.array([1, 2, -1, 0.5]), np.array([1.0, 1, 2, -1])
+    units = 10 ** (decades * np.array([-1, 0, 0.5, 1]))
+    problem = jaxcso.CSOProblem(
+        lambda key: jax.random.normal(key, (4,)),
+        lambda key, xi: xi + jax.random.normal(key, (4,)),
+        lambda x, xi, eta: eta,
+        lambda x, xi, mean: jnp.sum((x / units - answer) ** 2) + (3 * prices + jnp.tanh(mean)) @ (x / units),
+    )
+    onto_budget = functools.partial(optax.projections.projection_hyperplane, a=prices / units, b=prices @ answer)
+    result = jaxcso.minimize(problem, units, projection=onto_budget, budget=1e5)
+    assert (np.abs(result.params - answer * units) <= 1.5 * result.error).all()
+    assert (result.error < within * units).all()
 
 
 def portfolios(means, loadings, seeds):
