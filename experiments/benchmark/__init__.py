@@ -96,6 +96,6 @@ def plot(rows: list[Row], path: Path) -> None:
         panel.plot(row["ratios"], [place] * len(row["ratios"]), "o", color=harness.colour(0), alpha=0.4)
     panel.axvline(1, color="black", linewidth=1)
     panel.set_yticks(range(len(rows)), [f"{row['workload']}: {row['contender']}" for row in rows])
-    panel.set(xscale="log", xlabel="the peer's time over jaxcso's, a dot for each round", ylim=(len(rows) - 0.5, -0.5))
+    panel.set(xscale="log", xlabel="the peer's time over jaxcso's,\nin each round", ylim=(len(rows) - 0.5, -0.5))
     panel.xaxis.set_major_formatter("{x:g}x")
     figure.savefig(path, dpi=110)
