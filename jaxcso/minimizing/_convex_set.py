@@ -56,8 +56,8 @@ class ConvexSet:
     def least(self, x: np.ndarray, gradient: np.ndarray, metric: Metric, accuracy: float = 1e-6) -> np.ndarray:
         """By accelerated projected steps, unless Newton's step stays in the set."""
         point = x - metric.solve(gradient, np.ones(x.shape, bool))
-        if np.allclose(self.nearest(point), point, rtol=4 * self.epsilon, atol=0):
-            return self.nearest(point)
+        if np.allclose(projected := self.nearest(point), point, rtol=4 * self.epsilon, atol=0):
+            return projected
         point = x
         if np.ptp(units := self.step_sizes(1 / metric.diagonal) ** 0.5):
             point = self._descend(point, x, gradient, metric, units, accuracy)
